@@ -1,0 +1,1 @@
+"""The built-in operators: one Halide algorithm per file, with no schedule and no gradient."""

@@ -1,0 +1,55 @@
+"""Pieces of algorithm that several generators use."""
+
+import halide as hl
+
+x, y, c = hl.vars("x y c")
+
+
+def define(name: str, variables: tuple[hl.Var, ...], value: hl.Expr) -> hl.Func:
+    func = hl.Func(name)
+    func[variables] = value
+    return func
+
+
+def repeat_edge(source: hl.Func | hl.ImageParam, width: hl.Expr, height: hl.Expr) -> hl.Func:
+    """`source` with its edge pixels repeated outside `width` by `height`."""
+    rest = hl.vars("c k")[: source.dimensions() - 2]
+    inside = source[(hl.clamp(x, 0, width - 1), hl.clamp(y, 0, height - 1), *rest)]
+    return define(f"{source.name()}_padded", (x, y, *rest), inside)
+
+
+def padded(image: hl.ImageParam) -> hl.Func:
+    return repeat_edge(image, image.width(), image.height())
+
+
+def luma(image: hl.Func | hl.ImageParam, channels: hl.Expr) -> hl.Func:
+    """Rec. 601 luma of a colour image; a grey image is its own."""
+    red, green, blue = (image[x, y, hl.min(i, channels - 1)] for i in range(3))
+    weighted = 0.299 * red + 0.587 * green + 0.114 * blue
+    return define("luma", (x, y), hl.select(channels == 1, red, weighted))
+
+
+def gaussian_taps(sigma: hl.Expr, radius: hl.Expr) -> hl.Func:
+    """Weights for the offsets from `-radius` to `radius`, which sum to 1."""
+    r = hl.RDom([(-radius, 2 * radius + 1)])
+    bell = define("bell", (x,), hl.exp(-0.5 * (hl.f32(x) / sigma) ** 2))
+    total = define("bell_total", (), hl.sum(bell[r.x]))
+    return define("taps", (x,), bell[x] / total[()])
+
+
+def separable(source: hl.Func, taps: hl.Func, radius: hl.Expr) -> hl.Func:
+    """Correlate the columns and then the rows of `source[x, y, c]` with `taps`."""
+    r = hl.RDom([(-radius, 2 * radius + 1)])
+    columns = define("blur_y", (x, y, c), hl.sum(taps[r.x] * source[x, y + r.x, c]))
+    return define("blur_x", (x, y, c), hl.sum(taps[r.x] * columns[x + r.x, y, c]))
+
+
+def node(at: hl.Expr, size: hl.Expr) -> tuple[hl.Expr, hl.Expr, hl.Expr]:
+    """The nodes on either side of `at`, clamped to `size` nodes, and the second one's weight.
+
+    The indices are clamped and not the coordinate, so the slope at every node, the first and the
+    last too, is the right-hand one.
+    """
+    below = hl.floor(at)
+    index = hl.i32(hl.clamp(below, -1.0, hl.f32(size)))
+    return hl.clamp(index, 0, size - 1), hl.clamp(index + 1, 0, size - 1), at - below

@@ -1,0 +1,3 @@
+"""A gradient compiler for Halide image pipelines."""
+import pkgutil
+__path__ = pkgutil.extend_path(__path__, __name__)
