@@ -141,7 +141,7 @@ def convert(pixels: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     scaled = np.divide(pixels, white, dtype=np.promote_types(dtype, np.float32), order="C")
     if dtype.kind == "f":
         return scaled.astype(dtype, copy=False)
-    limits = np.iinfo(dtype)
+    limits = np.iinfo(dtype.name)
     np.clip(scaled, -1 if limits.min else 0, 1, out=scaled)
     scaled *= limits.max
     return np.rint(scaled, out=scaled).astype(dtype)
@@ -216,7 +216,7 @@ def _decode_with_pillow(file: IO[bytes]) -> _Decoded:
     with _PILLOW_LIMIT_LOCK:
         limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
         try:
-            reader = iio.imopen(file, "r", plugin="pillow")
+            reader: Any = iio.imopen(file, "r", plugin="pillow")
         except OSError as error:
             raise ValueError("it is truncated or damaged") from error
         finally:
@@ -236,7 +236,7 @@ def _decode_tiff(file: IO[bytes]) -> _Decoded:
 
     size = os.fstat(file.fileno()).st_size
     try:
-        reader = iio.imopen(file, "r", plugin="tifffile")
+        reader: Any = iio.imopen(file, "r", plugin="tifffile")
         tags = reader.metadata(index=..., page=0)
         width, height = tags["ImageWidth"], tags["ImageLength"]
     except (OSError, LookupError, tifffile.TiffFileError) as error:
@@ -330,7 +330,7 @@ def _encode(file: IO[bytes], kind: str, pixels: np.ndarray, profile: bytes | Non
             metadata=None,
         )
     else:
-        options = _PILLOW_OPTIONS[kind] | ({"icc_profile": profile} if profile else {})
+        options: Any = _PILLOW_OPTIONS[kind] | ({"icc_profile": profile} if profile else {})
         iio.imwrite(file, pixels, plugin="pillow", extension=f".{kind.lower()}", **options)
 
 
