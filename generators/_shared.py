@@ -44,12 +44,18 @@ def separable(source: hl.Func, taps: hl.Func, radius: hl.Expr) -> hl.Func:
     return define("blur_x", (x, y, c), hl.sum(taps[r.x] * columns[x + r.x, y, c]))
 
 
-def node(at: hl.Expr, size: hl.Expr) -> tuple[hl.Expr, hl.Expr, hl.Expr]:
-    """The nodes on either side of `at`, clamped to `size` nodes, and the second one's weight.
+def node(at: hl.Expr, size: hl.Expr, origin: hl.Expr | int = 0) -> tuple[hl.Expr, hl.Expr, hl.Expr]:
+    """The nodes on either side of `origin + at`, among `size` nodes, and the second one's weight.
 
     The indices are clamped and not the coordinate, so the slope at every node, the first and the
-    last too, is the right-hand one.
+    last too, is the right-hand one. An integer `origin` is added after the split, which keeps the
+    weight's precision far from 0.
     """
     below = hl.floor(at)
-    index = hl.i32(hl.clamp(below, -1.0, hl.f32(size)))
+    index = origin + hl.i32(hl.clamp(below, -1e9, 1e9))
     return hl.clamp(index, 0, size - 1), hl.clamp(index + 1, 0, size - 1), at - below
+
+
+def given_or(count: hl.Param, derived: hl.Expr) -> hl.Expr:
+    """A Count's value, or `derived` rounded down where the caller gave None."""
+    return hl.max(hl.select(count < 0, hl.i32(derived), count), 0)
