@@ -1,0 +1,151 @@
+"""One example's loss, and the fused calls that the solvers make on it.
+
+The calls return tuples of floats and parameter dicts, which `evaluator` averages over examples.
+"""
+
+import functools
+import math
+import operator
+import threading
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+import pyhalgrad
+from pyhalgrad import transforms
+
+from .vectors import Params, add, each, like, plain, size
+
+# SciPy's rho: a function of the squared residual, in units of the loss's scale, with slope 1 at 0.
+ROBUST_LOSSES: dict[str, Callable[[Any], Any]] = {
+    "huber": lambda z: np.where(z <= 1, z, 2 * np.sqrt(z) - 1),
+    "cauchy": np.log1p,
+}
+
+_NOISE_OFFSETS = 1 << 16
+_WARNING_FILTERS_LOCK = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Norm:
+    """What residuals r add to the loss: the mean, or half the sum, of s^2 rho((r / s)^2)."""
+
+    loss: str
+    scale: float
+    mean: bool
+
+    def __call__(self, r: Any) -> Any:
+        squares = r * r
+        if rho := ROBUST_LOSSES.get(self.loss):
+            squares = rho(squares * self.scale**-2) * self.scale**2
+        return np.mean(squares) if self.mean else 0.5 * np.sum(squares)
+
+    def weights(self, r: Any) -> Any:
+        """W, for which the gradient is J^T W r and the Gauss-Newton matrix is J^T W J.
+
+        Leaving out rho'' keeps the matrix positive semidefinite, whatever the outliers.
+        """
+        factor = 2 / size(r) if self.mean else 1.0
+        if rho := ROBUST_LOSSES.get(self.loss):
+            return factor * transforms.grad(lambda z: np.sum(rho(z)))(r * r * self.scale**-2)
+        return factor
+
+
+@dataclass(frozen=True)
+class Objective:
+    """Traceable functions of the parameter dict. Only Levenberg-Marquardt needs the last two."""
+
+    loss: Callable[[Params], Any]
+    residuals: Callable[[Params], dict[str, Any]]
+    norm: Callable[[str], Norm]
+    noise: dict[int, Any] = field(default_factory=dict)
+
+
+def total(values: Iterable[Any]) -> Any:
+    return functools.reduce(operator.add, values)
+
+
+def survey(objective: Objective, params: Params) -> tuple[dict[str, Any], int]:
+    """The valid ranges that filters declare for the parameters, and the bytes in the loss's type.
+
+    Refuses a parameter that has no useful gradient.
+    """
+    ranges = {}
+
+    def loss(traced: Params) -> Any:
+        value = objective.loss(traced)
+        ranges.update({name: x.valid_range for name, x in traced.items()})
+        return value
+
+    with _WARNING_FILTERS_LOCK, warnings.catch_warnings():
+        warnings.simplefilter("error", pyhalgrad.ZeroGradientWarning)
+        try:
+            value, _ = transforms.value_and_grad(loss)(params)
+        except pyhalgrad.ZeroGradientWarning as warning:
+            names = ", ".join(map(repr, warning.inputs))
+            raise pyhalgrad.NotDifferentiableError(f"cannot fit {names}: {warning}") from None
+    limited = {name: pair for name, pair in ranges.items() if any(map(math.isfinite, pair))}
+    return limited, value.dtype.itemsize if hasattr(value, "dtype") else 8
+
+
+def loss_and_gradient(objective: Objective, params: Params) -> tuple[float, Params]:
+    value, gradient = transforms.value_and_grad(objective.loss)(params)
+    return float(value), _ordered(gradient, params)
+
+
+def products(objective: Objective, params: Params, vectors: list[Params]) -> tuple[Params, ...]:
+    """J^T W J v for each v in `vectors`."""
+
+    @transforms.jit
+    def product(params: Params, vector: Params) -> Params:
+        residuals, tangents = transforms.jvp(objective.residuals, (params,), (vector,))
+        weighted = {
+            key: tangents[key] * objective.norm(key).weights(r) for key, r in residuals.items()
+        }
+        return transforms.vjp(objective.residuals, params)[1](weighted)[0]
+
+    return tuple(_ordered(product(params, vector), params) for vector in vectors)
+
+
+def sampled_diagonal(objective: Objective, params: Params, seeds: range) -> tuple[Params]:
+    """An estimate of the diagonal of J^T W J: the mean of (J^T sqrt(W) z)^2 over white noises z.
+
+    Unlike v * (J^T W J v), it is never negative, and its relative error, sqrt(2 / samples), does
+    not depend on how strongly the parameters are coupled.
+    """
+
+    def projection(traced: Params, random: np.random.Generator) -> Any:
+        def term(key: str, r: Any) -> Any:
+            root = transforms.stop_gradient(objective.norm(key).weights(r)) ** 0.5
+            return np.sum(r * _noise(objective, np.shape(r), params, random) * root)
+
+        return total(term(key, r) for key, r in objective.residuals(traced).items())
+
+    estimate: Params = {}
+    for seed in seeds:
+        at_seed = functools.partial(projection, random=np.random.default_rng(seed))
+        sample = _ordered(transforms.grad(at_seed)(params), params)
+        squares = each(lambda x, share: x * x * share, sample, 1 / len(seeds))
+        estimate = add(estimate, squares) if estimate else squares
+    return (estimate,)
+
+
+def _noise(
+    objective: Objective, shape: tuple[int, ...], params: Params, random: np.random.Generator
+) -> Any:
+    """A random window on one stretch of noise, so that a sample draws and uploads nothing."""
+    count = math.prod(shape)
+    if count not in objective.noise:
+        uniform = np.random.default_rng(0).random(count + _NOISE_OFFSETS, np.float32)
+        white = (uniform - 0.5) * math.sqrt(12)
+        foreign = [x for x in params.values() if not isinstance(x, float | np.ndarray)]
+        objective.noise[count] = like(white, foreign[0]) if foreign else white
+    offset = int(random.integers(_NOISE_OFFSETS))
+    return objective.noise[count][offset : offset + count].reshape(shape)
+
+
+def _ordered(values: Params, params: Params) -> Params:
+    return {name: plain(values[name]) for name in params}
