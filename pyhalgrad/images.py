@@ -102,11 +102,13 @@ def imwrite(
     if stored.kind != "f" and pixels.dtype.kind == "f" and np.isnan(pixels.min()):
         raise ValueError(f"cannot write {path}: the image holds NaN, which only a float TIFF can")
     pixels = convert(pixels, stored)
+    encoded = io.BytesIO()  # Encoding is slow, and a kill during it should leave nothing behind.
+    try:
+        _encode(encoded, kind, pixels, profile)
+    except (ValueError, OSError) as error:
+        raise ValueError(f"cannot write {path}: {error}") from error
     with replacing(path) as file:
-        try:
-            _encode(file, kind, pixels, profile)
-        except ValueError as error:
-            raise ValueError(f"cannot write {path}: {error}") from error
+        file.write(encoded.getbuffer())
 
 
 def image_files(folder: str | os.PathLike[str]) -> list[Path]:
@@ -120,6 +122,13 @@ def image_files(folder: str | os.PathLike[str]) -> list[Path]:
 
 def has_alpha(image: np.ndarray) -> bool:
     return image.ndim == 3 and image.shape[2] in (2, 4)
+
+
+def split_alpha(image: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    """The grey `(H, W)` or colour `(H, W, 3)` part of a file's pixels, and its alpha if any."""
+    if not has_alpha(image):
+        return image, None
+    return image[..., 0] if image.shape[2] == 2 else image[..., :3], image[..., -1]
 
 
 def format_for(path: Path, *, alpha: bool = False) -> str:
