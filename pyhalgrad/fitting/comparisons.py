@@ -1,5 +1,6 @@
 """The objective of `fit`: a model's output on each pair, compared with the target."""
 
+import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -33,6 +34,9 @@ class Comparisons:
 
     def __getitem__(self, index: int) -> Objective:
         inputs, targets, where = self.pairs.load(index)
+        for target in targets:
+            if not isinstance(target, numbers.Real) and not hasattr(target, "shape"):
+                raise TypeError(f"'target' must hold arrays or paths, not {type(target).__name__}")
         inputs, targets = self._prepared(inputs, targets)
         norm = Norm(str(self.loss), self.loss_scale, mean=True)
 

@@ -46,12 +46,12 @@ def _round(run: Run, start: Point) -> tuple[Point, Point | None]:
     loss_unit = float(np.sum(slope * slope / curvature))
     unit = np.sqrt(loss_unit / curvature)
     z_low, z_high = (low - origin) / unit, (high - origin) / unit
-    current = trial = start
+    current = trial = lowest = start
     obstacle: Point | None = None
     stalls = 0
 
     def evaluate(z: np.ndarray) -> tuple[float, np.ndarray]:
-        nonlocal trial, obstacle
+        nonlocal trial, lowest, obstacle
         if not z.any():
             return 0.0, flatten(start.gradient) * unit / loss_unit
         x = np.where(z <= z_low, low, np.where(z >= z_high, high, origin + z * unit))
@@ -65,6 +65,8 @@ def _round(run: Run, start: Point) -> tuple[Point, Point | None]:
             # SciPy gives up at NaN. A rise with the slope reversed makes it shorten the step.
             obstacle = trial
             loss, gradient = current.loss + promised, -flatten(current.gradient)
+        elif loss < lowest.loss:
+            lowest = trial
         return (loss - start.loss) / loss_unit, gradient * unit / loss_unit
 
     def accept(_: np.ndarray) -> None:
@@ -88,4 +90,7 @@ def _round(run: Run, start: Point) -> tuple[Point, Point | None]:
             callback=accept,
             options={"ftol": 0, "gtol": 0, "maxls": 10, "maxiter": math.inf, "maxfun": math.inf},
         )
+    if lowest.loss < current.loss:  # A line search that gave up may still have found a way down.
+        current = lowest
+        run.record(current)
     return current, obstacle

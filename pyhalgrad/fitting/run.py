@@ -160,7 +160,7 @@ class Run:
         return max(each(_excess_move, old, new, self.tolerance).values()) <= 0
 
     def negligible(self, point: Point, params: Params, promised: float) -> bool:
-        """Whether a move to `params`, for which the slope promises this gain, is too small to try."""
+        """Whether a move to `params`, whose slope promises this gain, is too small to try."""
         # The second part ends a descent towards a loss of 0, where every gain is relatively large.
         floor = self.tolerance * min(abs(self.history[0]), 1.0)
         least = self.tolerance / 8 * (abs(point.loss) + floor)
@@ -187,14 +187,14 @@ class Run:
         if masks is None:  # At a perfect fit a zero gradient says nothing.
             names = sorted(self._without_gradient) if any(self.history) else []
             masks = {name: np.ones(np.shape(params[name]), bool) for name in names}
-        masks = {name: x if x.ndim else True for name, x in masks.items() if x.any()}
-        if masks:
+        found: Params = {name: x if x.ndim else True for name, x in masks.items() if x.any()}
+        if found:
             parts = (
                 name if x is True else f"{x.sum()} of the {x.size} elements of {name}"
-                for name, x in masks.items()
+                for name, x in found.items()
             )
             message += f"; the data does not determine {', '.join(parts)}"
-        return Result(self._in_order(params), loss, self.history, converged, message, masks)
+        return Result(self._in_order(params), loss, self.history, converged, message, found)
 
     def _in_order(self, params: Params) -> Params:
         return {name: params[name] for name in self._names}
