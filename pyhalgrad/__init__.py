@@ -1,3 +1,43 @@
 """A gradient compiler for Halide image pipelines."""
+
 import pkgutil
+
+# Python started in a checkout finds this folder first. What the build adds, the extensions and the
+# generators, is then in the installed or built copy.
 __path__ = pkgutil.extend_path(__path__, __name__)
+
+from . import filters
+from .checking import check_grads
+from .custom import custom_jvp, stop_gradient
+from .errors import NotDifferentiableError, ZeroGradientWarning
+from .explaining import explain
+from .fitting import fit, least_squares
+from .images import imread, imwrite
+from .operators import operator
+from .runtime.threads import get_num_threads, set_num_threads
+from .transforms import grad, hessian, hvp, jacobian, jit, jvp, value_and_grad, vjp
+
+__all__ = [
+    "NotDifferentiableError",
+    "ZeroGradientWarning",
+    "check_grads",
+    "custom_jvp",
+    "explain",
+    "filters",
+    "fit",
+    "get_num_threads",
+    "grad",
+    "hessian",
+    "hvp",
+    "imread",
+    "imwrite",
+    "jacobian",
+    "jit",
+    "jvp",
+    "least_squares",
+    "operator",
+    "set_num_threads",
+    "stop_gradient",
+    "value_and_grad",
+    "vjp",
+]

@@ -1,0 +1,1 @@
+"""Differentiation: forward mode, and reverse mode as its transpose."""

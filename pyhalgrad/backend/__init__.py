@@ -1,0 +1,1 @@
+"""Everything that touches Halide: reading pipelines, emitting kernels, compiling and linking."""

@@ -1,0 +1,137 @@
+"""Compile a plan's kernels to object files, and link them with its driver."""
+
+import json
+import os
+import queue
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from hashlib import blake2b
+from pathlib import Path
+from typing import Any
+
+import halide as hl
+
+from ..ir.expr import Expr
+from ..schedule.plan import Code
+from ..target import Target, available_cpus
+from .emit import emit
+
+NATIVE = Path(__file__).parent.parent / "native"
+_MOST_WORKERS = 8
+
+
+class CompileError(RuntimeError):
+    pass
+
+
+def include_directories() -> list[Path]:
+    return [NATIVE, Path(hl.install_dir()) / "include"]
+
+
+@cache
+def _emitter_version() -> bytes:
+    sources = [
+        Path(__file__).with_name(f"{name}.py") for name in ("emit", "expressions", "compile")
+    ]
+    return blake2b(b"".join(path.read_bytes() for path in sources)).digest()
+
+
+def kernel_symbol(code: Code, target: Target) -> str:
+    """A name that says everything about a kernel's machine code."""
+    digest = blake2b(_emitter_version() + target.name.encode(), digest_size=12)
+    pending: list[Any] = [code]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, tuple):
+            pending.extend(item)
+            item = len(item)
+        digest.update(item.digest if isinstance(item, Expr) else f"{item!r},".encode())
+    return f"phg_kernel_{digest.hexdigest()}"
+
+
+def _halide_target(code: Code, target: Target) -> str:
+    features = ["no_runtime", "no_bounds_query", "user_context"]
+    return "-".join([target.name, *features, *["strict_float"] * code.strict])
+
+
+def compile_kernels(jobs: Mapping[Path, Code], target: Target) -> None:
+    """Compile each kernel to its path, whose stem is its symbol."""
+    count = min(len(jobs), available_cpus(), _MOST_WORKERS)
+    # Without -P the script's folder would lead the path, and its modules would shadow others.
+    command = [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))]
+    environment = os.environ | {"PYTHONPATH": str(Path(hl.__file__).parent.parent)}
+    pipes: dict[str, Any] = {
+        "stdin": subprocess.PIPE,
+        "stdout": subprocess.PIPE,
+        "stderr": subprocess.STDOUT,
+    }
+    workers = [subprocess.Popen(command, text=True, env=environment, **pipes) for _ in range(count)]
+    idle: queue.SimpleQueue[subprocess.Popen] = queue.SimpleQueue()
+    for worker in workers:
+        idle.put(worker)
+
+    def run(request: list) -> None:
+        worker = idle.get()
+        try:
+            _ask(worker, request)
+        finally:
+            idle.put(worker)
+
+    threads = ThreadPoolExecutor(max(count, 1))
+    try:
+        results = []
+        for path, code in sorted(jobs.items(), key=lambda job: -len(job[1].nests)):
+            source = path.with_suffix(".hlpipe")
+            source.write_bytes(hl.serialize_pipeline(emit(code)))
+            arguments = [[f"p{i}", *type, None] for i, type in enumerate(code.params)]
+            arguments += [
+                [f"in{i}", *type, len(dims)] for i, (type, dims) in enumerate(code.inputs)
+            ]
+            request = [str(source), str(path), path.stem, _halide_target(code, target), arguments]
+            results.append(threads.submit(run, request))
+        for result in results:
+            result.result()
+    finally:
+        for worker in workers:
+            worker.kill()
+        threads.shutdown(cancel_futures=True)
+        for worker in workers:
+            worker.communicate()
+
+
+def _ask(worker: subprocess.Popen, request: list) -> None:
+    assert worker.stdin and worker.stdout
+    print(json.dumps(request), file=worker.stdin, flush=True)
+    said = []
+    for line in worker.stdout:
+        if line.startswith("done "):
+            if error := json.loads(line.removeprefix("done ")):
+                raise CompileError(f"Halide could not compile a kernel: {error}")
+            return
+        said.append(line)
+    raise CompileError(f"Halide stopped while compiling a kernel: {''.join(said[-10:])}")
+
+
+def c_compiler() -> list[str]:
+    command = shlex.split(os.environ.get("CC") or "cc")
+    if not shutil.which(command[0]):
+        raise CompileError(
+            f"this call needs a kernel that is not prebuilt, and linking one needs a C toolchain, but "
+            f"'{command[0]}' was not found. Install gcc or clang, or name yours in the CC variable."
+        )
+    return command
+
+
+def link(inputs: Iterable[Path], output: Path, flags: Sequence[str] = ()) -> None:
+    """Build a shared library from C sources, objects and other libraries."""
+    includes = [f"-I{directory}" for directory in include_directories()]
+    options = ["-shared", "-fPIC", "-O1", "-fwrapv", "-ffp-contract=off", "-w", "-s", *includes]
+    command = [*c_compiler(), *options, *map(str, inputs), *flags, "-lm", "-o", str(output)]
+    result = subprocess.run(command, capture_output=True, text=True)
+    if result.returncode:
+        raise CompileError(f"linking failed: {shlex.join(command)}\n{result.stderr[-2000:]}")

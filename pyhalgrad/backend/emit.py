@@ -1,0 +1,281 @@
+"""A kernel's code as a scheduled Halide pipeline."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import halide as hl
+
+from ..ir.expr import Expr, rvar, var
+from ..ir.func import Box, Kind, extent, identity
+from ..ir.types import F32, Op
+from ..schedule.plan import Code, Nest, Update
+from .expressions import Translator, as_expr, halide_type, pick
+
+_UNROLLED_STEPS = 12
+
+
+def emit(code: Code) -> hl.Pipeline:
+    """Its scalar inputs are named p0, p1, ... and its buffers in0, in1, ..."""
+    return hl.Pipeline(Emitter(code).run())
+
+
+def _fix_strides(buffer: Any, extents: Sequence[int]) -> None:
+    """Constant inner extents make the next stride constant, so channels load as whole vectors."""
+    for d, count in enumerate(extents[:-1]):
+        if not count:
+            break
+        buffer.dim(d + 1).set_stride(math.prod(extents[: d + 1]))
+        buffer.dim(d).set_bounds(0, count)
+
+
+def _element(call: Any, count: int, k: int) -> hl.Expr:
+    return as_expr(call if count == 1 else call[k])
+
+
+class Emitter:
+    def __init__(self, code: Code) -> None:
+        self.code = code
+        self.params = [hl.Param(halide_type(t), f"p{i}") for i, t in enumerate(code.params)]
+        self.inputs = []
+        for i, (type, extents) in enumerate(code.inputs):
+            self.inputs.append(hl.ImageParam(halide_type(type), len(extents), f"in{i}"))
+            _fix_strides(self.inputs[-1], extents)
+        self.stages: list[hl.Func] = []
+        self.vars = [hl.Var(f"x{d}") for d in range(max(len(n.box) for n in code.nests))]
+        self.outer, self.lane = hl.Var("outer"), hl.Var("lane")
+
+    def run(self) -> list[hl.Func]:
+        for i, nest in enumerate(self.code.nests):
+            self.stages.append(hl.Func(f"s{i}"))
+            self.nest(self.stages[-1], nest)
+        return [f for f, nest in zip(self.stages, self.code.nests, strict=True) if nest.is_sink]
+
+    def nest(self, f: hl.Func, nest: Nest) -> None:
+        is_reduction = nest.kind is Kind.FOLD and all(
+            i is var(d) for write in nest.updates[0].writes for d, i in enumerate(write.index)
+        )
+        if nest.layout is not None:
+            self.result(f, nest, nest.layout)
+        elif is_reduction and nest.vector is not None and nest.vector.op is Op.RVAR:
+            self.across_lanes(f, nest, nest.vector)
+        elif is_reduction:
+            self.reduction(f, nest)
+        else:
+            self.in_place(f, nest)
+        self.store(f, nest)
+
+    def store(self, f: hl.Func, nest: Nest) -> None:
+        translate = self.translator(nest)
+        for v, ends in zip(self.vars, nest.box, strict=False):
+            f.bound(v, translate(ends[0]), translate(extent(ends)))
+        f.compute_root()
+        if nest.vector is not None and nest.vector.op is Op.VAR and not nest.is_sink:
+            f.align_storage(self.vars[nest.vector.attr], 8)
+
+    def place(self, nest: Nest, index: Sequence[Any] | None = None) -> tuple[Any, ...]:
+        """An index in storage order; by default the pure variables."""
+        return tuple((index or self.vars)[d] for d in nest.order)
+
+    def translator(
+        self, nest: Nest, names: dict[Expr, Any] | None = None, own: Any = None
+    ) -> Translator:
+        def read(e: Expr, index: list[hl.Expr]) -> hl.Expr:
+            if e.op is Op.SELF:
+                return _element(own[self.place(nest, index)], len(nest.values), e.attr)
+            kind, i, *k = e.func.attr
+            if kind == "buffer":
+                return self.inputs[i][tuple(index)]
+            return _element(self.stages[i][tuple(index)], len(self.code.nests[i].values), k[0])
+
+        known = {var(d): v for d, v in enumerate(self.vars)} | (names or {})
+        return Translator(known, self.params, read, nest.vector)
+
+    def domain(self, nest: Nest, box: Box, first: Sequence[int] = ()) -> list[hl.RVar]:
+        translate = self.translator(nest)
+        ranges = [(translate(ends[0]), translate(extent(ends))) for ends in box]
+        r = hl.RDom([(0, n) for n in first] + ranges or [(0, 1)], "r")
+        return [r[d] for d in range(len(first) + len(box))]
+
+    def vectorise(self, f: hl.Func, nest: Nest, inside: Sequence[hl.Var] = ()) -> Any:
+        """Schedule a pure definition, and give its innermost serial loop."""
+        if nest.vector is None or nest.vector.op is not Op.VAR or nest.width == 1:
+            return self.vars[nest.order[0]] if nest.order else hl.Var.outermost()
+        v = self.vars[nest.vector.attr]
+        rest = [self.vars[d] for d in nest.order if d != nest.vector.attr]
+        f.split(v, self.outer, self.lane, nest.width, hl.TailStrategy.ShiftInwards)
+        f.reorder(self.lane, *inside, self.outer, *rest).vectorize(self.lane)
+        f.never_partition_all().partition(self.outer, hl.Partition.Auto)
+        return self.outer
+
+    def result(self, f: hl.Func, nest: Nest, layout: Sequence[int]) -> None:
+        """A caller's array: the channels of each vector of pixels are stored together."""
+        short = {d: hl.Var(f"c{d}") for d, count in enumerate(layout) if count}
+        position, step = hl.i32(0), 1
+        for d, c in short.items():
+            position, step = position + c * step, step * layout[d]
+        translate, long = self.translator(nest), iter(self.vars)
+        values = [translate(v) for v in nest.values]
+        args = tuple(short[d] if d in short else next(long) for d in range(len(layout)))
+        if len(values) > 1:
+            pixel = hl.Func(f"{f.name()}_pixel")
+            pixel[self.place(nest)] = tuple(values)
+            values = [pixel[self.place(nest)][k] for k in range(len(values))]
+        f[args] = pick(position, values)
+        for d, c in short.items():
+            f.bound(c, 0, layout[d]).unroll(c)
+        if short and nest.order:
+            f.reorder(*short.values(), *self.place(nest))
+        level = self.vectorise(f, nest, list(short.values()))
+        if len(values) > 1:
+            self.in_registers(pixel, f, level, nest)
+        _fix_strides(f.output_buffer(), layout)
+
+    def in_registers(self, inner: hl.Func, f: hl.Func, level: Any, nest: Nest) -> None:
+        inner.compute_at(f, level).never_partition_all()
+        if level is self.outer and nest.vector is not None:
+            v = self.vars[nest.vector.attr]
+            inner.bound_extent(v, nest.width).vectorize(v).store_in(hl.MemoryType.Register)
+
+    def combine(
+        self, f: hl.Func, at: tuple[Any, ...], op: Op | None, values: Sequence[hl.Expr]
+    ) -> None:
+        join = {Op.ADD: hl.Expr.__add__, Op.MIN: hl.min, Op.MAX: hl.max}[op or Op.ADD]
+        old = [_element(f[at], len(values), k) for k in range(len(values))]
+        f[at] = tuple(join(a, hl.cast(a.type(), b)) for a, b in zip(old, values, strict=True))
+
+    def accumulator_type(self, nest: Nest, value: Expr) -> hl.Type:
+        """Float32 loses digits over a sum as long as the image; a tile's share is short enough."""
+        is_long = not nest.accumulates and any(v.op is Op.RVAR for v in nest.long)
+        return (
+            hl.Float(64)
+            if is_long and value.type == F32 and nest.op is Op.ADD
+            else halide_type(value.type)
+        )
+
+    def finish(self, f: hl.Func, nest: Nest, values: Sequence[hl.Expr]) -> Any:
+        """Define `f` as `values`, or add them to what it holds, and give the stage that does so."""
+        at, types = self.place(nest), [halide_type(v.type) for v in nest.values]
+        if not nest.accumulates:
+            f[at] = tuple(map(hl.cast, types, values))
+            return f
+        f[at] = tuple(map(hl.undef, types))
+        self.combine(f, at, nest.op, values)
+        return f.update().never_partition_all()
+
+    def reduction(self, f: hl.Func, nest: Nest) -> None:
+        [(box, [write])], at = nest.updates, self.place(nest)
+        r = self.domain(nest, box)
+        translate = self.translator(nest, {rvar(d): v for d, v in enumerate(r)})
+        total = hl.Func(f"{f.name()}_total")
+        total[at] = tuple(
+            hl.cast(self.accumulator_type(nest, v), translate(v)) for v in nest.values
+        )
+        self.combine(total, at, nest.op, [_using(translate(v), r) for v in write.values])
+        self.finish(
+            f, nest, [_element(total[at], len(nest.values), k) for k in range(len(nest.values))]
+        )
+        level = self.vectorise(f, nest)
+        self.in_registers(total, f, level, nest)
+        update = total.update().never_partition_all()
+        if level is self.outer and nest.vector is not None:
+            v = self.vars[nest.vector.attr]
+            update.reorder(v, *r).vectorize(v)
+        if extent(box[0]).op is Op.CONST and 0 < extent(box[0]).attr <= _UNROLLED_STEPS:
+            update.unroll(r[0])
+
+    def across_lanes(self, f: hl.Func, nest: Nest, v: Expr) -> None:
+        """Each lane sums its own share of the domain, and the lanes are added up at the end."""
+        [(box, [write])], at, width = nest.updates, self.place(nest), nest.width
+        low, high = box[v.attr]
+        vectors = (low * 0, (high - low) // width)
+        r = self.domain(nest, (vectors, *(ends for d, ends in enumerate(box) if d != v.attr)))
+        first, last = self.translator(nest)(low), self.translator(nest)(high)
+        start = first + r[0] * width
+        position = hl.min(hl.likely(start), last - width + 1) + self.lane
+        others = iter(r[1:])
+        names = {rvar(d): position if d == v.attr else next(others) for d in range(len(box))}
+        translate = self.translator(nest, names)
+        assert nest.op is not None
+        blanks = [translate(identity(nest.op, value.type)) for value in nest.values]
+        types = [self.accumulator_type(nest, value) for value in nest.values]
+        lanes, total = hl.Func(f"{f.name()}_lanes"), hl.Func(f"{f.name()}_total")
+        lanes[(self.lane, *at)] = tuple(map(hl.cast, types, blanks))
+        # The last vector overlaps the one before it, whose elements must not count twice.
+        fresh = [
+            hl.select(position >= start, hl.likely(translate(value)), blank)
+            for value, blank in zip(write.values, blanks, strict=True)
+        ]
+        self.combine(lanes, (self.lane, *at), nest.op, fresh)
+        lane, count = hl.RDom([(0, width)], "lane"), len(types)
+        total[at] = tuple(hl.cast(t, translate(s)) for t, s in zip(types, nest.values, strict=True))
+        self.combine(
+            total, at, nest.op, [_element(lanes[(lane.x, *at)], count, k) for k in range(count)]
+        )
+        self.finish(f, nest, [_element(total[at], count, k) for k in range(count)])
+        level = at[0] if at else hl.Var.outermost()
+        for inner in (lanes, total):
+            inner.compute_at(f, level)
+        lanes.bound(self.lane, 0, width).vectorize(self.lane).store_in(hl.MemoryType.Register)
+        lanes.update().reorder(self.lane, *r).vectorize(self.lane).never_partition(r[1:])
+
+    def in_place(self, f: hl.Func, nest: Nest) -> None:
+        """A map, or starting values and then the updates of a scatter, a scan or a loop."""
+        translate = self.translator(nest)
+        starts = [
+            hl.undef(halide_type(v.type)) if nest.accumulates else translate(v) for v in nest.values
+        ]
+        f[self.place(nest)] = tuple(starts)
+        if nest.width > 1:
+            self.vectorise(f, nest)
+        elif (
+            nest.order
+            and not nest.accumulates
+            and (var(nest.order[0]) in nest.long or nest.updates)
+        ):
+            f.vectorize(self.vars[nest.order[0]], 8, hl.TailStrategy.GuardWithIf)
+        for i, update in enumerate(nest.updates):
+            r = self.update(f, nest, update)
+            self.update_loops(f.update(i), nest, update, r)
+
+    def update(self, f: hl.Func, nest: Nest, update: Update) -> list[hl.RVar]:
+        """Several writes for each step become one more, innermost, loop."""
+        count = len(update.writes)
+        r = self.domain(nest, update.domain, [count])
+        translate = self.translator(nest, {rvar(d): v for d, v in enumerate(r[1:])}, f)
+        translate.vector = nest.vector if nest.kind is not Kind.FOLD else None
+        index = [
+            self.vars[d]
+            if all(i is var(d) for i in options)
+            else pick(r[0], list(map(translate, options)), True)
+            for d, options in enumerate(zip(*(w.index for w in update.writes), strict=True))
+        ]
+        values = [
+            _using(pick(r[0], list(map(translate, options))), r)
+            for options in zip(*(w.values for w in update.writes), strict=True)
+        ]
+        if nest.kind is Kind.FOLD:
+            self.combine(f, self.place(nest, index), nest.op, values)
+        else:
+            f[self.place(nest, index)] = tuple(values)
+        return r
+
+    def update_loops(self, stage: Any, nest: Nest, update: Update, r: Sequence[hl.RVar]) -> None:
+        pure = [d for d in nest.order if all(w.index[d] is var(d) for w in update.writes)]
+        # Independent points go inside the domain's loops, where they hide each other's latency.
+        inside = [d for d in pure if var(d) is nest.vector or var(d) not in nest.long]
+        if nest.accumulates:
+            inside = [d for d in inside if d != len(nest.box) - 1]
+        outside = [d for d in pure if d not in inside]
+        if len(pure) + len(r) > 1:
+            stage.reorder(
+                r[0], *(self.vars[d] for d in inside), *r[1:], *(self.vars[d] for d in outside)
+            )
+        stage.unroll(r[0]).never_partition_all()
+        if nest.vector is not None and nest.vector.attr in pure and nest.kind is not Kind.FOLD:
+            stage.vectorize(self.vars[nest.vector.attr], 8, hl.TailStrategy.GuardWithIf)
+
+
+def _using(value: hl.Expr, r: Sequence[hl.RVar]) -> hl.Expr:
+    """Halide finds an update's domain in its expressions, so they must mention it."""
+    return hl.select(hl.Expr(r[0]) == r[0], value, hl.cast(value.type(), 0))

@@ -1,0 +1,127 @@
+"""Halide's intrinsics, in terms of the IR's few operations."""
+
+from collections.abc import Callable
+
+from ..ir.expr import Expr, const
+from ..ir.simplify import apply, cast, clamp, eq, maximum, minimum, mux, select
+from ..ir.types import F64, I32, I64, LIBRARY, Op, Type
+
+# memoize_tag(value, CUSTOM_TAG, x1, slope1, ...) carries a custom derivative through Halide, and
+# memoize_tag(value, NO_RULE_TAG, x1, ...) the lack of one.
+CUSTOM_TAG, NO_RULE_TAG = 0x70686701, 0x70686702
+
+
+def _wide(e: Expr) -> Expr:
+    return cast(e.type._replace(bits=64), e)
+
+
+def _absolute(type: Type, a: Expr) -> Expr:
+    return cast(type, apply(Op.ABS, a if a.type.is_float or a.type == I32 else cast(I64, a)))
+
+
+def _difference(type: Type, a: Expr, b: Expr) -> Expr:
+    if type.is_float:
+        return apply(Op.ABS, a - b)
+    return cast(type, maximum(a, b)) - cast(type, minimum(a, b))
+
+
+def _lerp(type: Type, a: Expr, b: Expr, weight: Expr) -> Expr:
+    real = type if type.is_float else F64
+    share = cast(real, weight) / (1 if weight.type.is_float else weight.type.limits[1])
+    mixed = cast(real, a) + share * (cast(real, b) - cast(real, a))
+    return mixed if type.is_float else cast(type, apply(Op.FLOOR, mixed + 0.5))
+
+
+def _saturate(type: Type, a: Expr) -> Expr:
+    if type.is_float:
+        return cast(type, a)
+    if a.type.is_float and type.bits >= 32:  # The limits are not float32 values.
+        a = cast(F64, a)
+    low, high = max(type.limits[0], a.type.limits[0]), min(type.limits[1], a.type.limits[1])
+    return cast(type, clamp(a, low, high))
+
+
+def _towards_zero(type: Type, a: Expr, b: Expr) -> Expr:
+    quotient = apply(Op.ABS, cast(I64, a)) // apply(Op.ABS, cast(I64, b))
+    return cast(type, select(apply(Op.XOR, a < 0, b < 0), -quotient, quotient))
+
+
+def _rounded_shift(a: Expr, by: Expr) -> Expr:
+    by = cast(I64, by)
+    half = select(by > 0, apply(Op.SHIFT_LEFT, const(1, I64), maximum(by - 1, 0)), 0)
+    return apply(Op.SHIFT_RIGHT, a + cast(a.type, half), by)
+
+
+def _tagged(type: Type, value: Expr, *tags: Expr) -> Expr:
+    for tag, op in ((CUSTOM_TAG, Op.CUSTOM), (NO_RULE_TAG, Op.NO_RULE)):
+        if tags and tags[0].equals(tag) and type.is_float:
+            return apply(op, value, *tags[1:])
+    return value
+
+
+def _plain(op: Op) -> Callable[..., Expr]:
+    return lambda type, *args: apply(op, *args)
+
+
+def _in_result_type(op: Op) -> Callable[..., Expr]:
+    return lambda type, a, b: apply(op, cast(type, a), cast(type, b))
+
+
+_BITWISE = ("shift_left", "shift_right", "popcount", "count_leading_zeros", "count_trailing_zeros")
+_STRICT = ("add", "sub", "mul", "div", "min", "max", "lt", "le", "eq")
+
+INTRINSICS: dict[str, Callable[..., Expr]] = {
+    **{op.value: _plain(op) for op in (*LIBRARY, Op.IS_NAN, Op.IS_FINITE)},
+    **{name: _plain(Op(name)) for name in _BITWISE},
+    **{f"bitwise_{name}": _plain(Op(name)) for name in ("and", "or", "xor", "not")},
+    **{f"strict_{name}": _plain(Op(name)) for name in _STRICT},
+    **{
+        f"widening_{name}": _in_result_type(Op(name))
+        for name in ("add", "sub", "mul", *_BITWISE[:2])
+    },
+    **{f"widen_right_{name}": _in_result_type(Op(name)) for name in ("add", "sub", "mul")},
+    "likely": lambda type, a: a,
+    "likely_if_innermost": lambda type, a: a,
+    "unsafe_promise_clamped": lambda type, a, low, high: (
+        a if type.is_float else clamp(a, low, high)
+    ),
+    "promise_clamped": lambda type, a, low, high: a,
+    "memoize_expr": _tagged,
+    "inf": lambda type: const(float("inf"), type),
+    "neg_inf": lambda type: const(float("-inf"), type),
+    "nan": lambda type: const(float("nan"), type),
+    "is_inf": lambda type, a: ~apply(Op.IS_FINITE, a) & ~apply(Op.IS_NAN, a),
+    "abs": _absolute,
+    "absd": _difference,
+    "lerp": _lerp,
+    "mux": lambda type, position, *options: mux(position, options),
+    "if_then_else": lambda type, condition, a, b: select(condition, a, b),
+    "fast_inverse": lambda type, a: 1 / a,
+    "fast_inverse_sqrt": lambda type, a: 1 / apply(Op.SQRT, a),
+    "saturating_cast": _saturate,
+    "saturating_add": lambda type, a, b: _saturate(type, cast(I64, a) + cast(I64, b)),
+    "saturating_sub": lambda type, a, b: _saturate(type, cast(I64, a) - cast(I64, b)),
+    "halving_add": lambda type, a, b: cast(type, (_wide(a) + _wide(b)) // 2),
+    "halving_sub": lambda type, a, b: cast(type, (cast(I64, a) - cast(I64, b)) // 2),
+    "rounding_halving_add": lambda type, a, b: cast(type, (_wide(a) + _wide(b) + 1) // 2),
+    "rounding_shift_right": lambda type, a, by: cast(type, _rounded_shift(_wide(a), by)),
+    "rounding_shift_left": lambda type, a, by: cast(type, _rounded_shift(_wide(a), -cast(I64, by))),
+    "mul_shift_right": lambda type, a, b, by: _saturate(
+        type, apply(Op.SHIFT_RIGHT, _wide(a) * _wide(b), by)
+    ),
+    "rounding_mul_shift_right": lambda type, a, b, by: _saturate(
+        type, _rounded_shift(_wide(a) * _wide(b), by)
+    ),
+    "div_round_to_zero": _towards_zero,
+    "mod_round_to_zero": lambda type, a, b: a - b * _towards_zero(type, a, b),
+}
+
+OPERATORS: dict[str, Callable[..., Expr]] = {
+    **{
+        name: (lambda a, b, op=Op(name.lower()): apply(op, a, b))
+        for name in ("Add", "Sub", "Mul", "Div", "Mod", "Min", "Max", "EQ", "LT", "LE", "And", "Or")
+    },
+    "NE": lambda a, b: ~eq(a, b),
+    "GT": lambda a, b: a > b,
+    "GE": lambda a, b: a >= b,
+}

@@ -1,0 +1,101 @@
+"""Derivatives that the user states, for traced arrays and for Exprs inside a generator."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from .backend import annotations
+from .tracing import trees
+from .tracing.arrays import elementwise
+from .tracing.derivatives import placeholder, with_rule
+from .tracing.values import Traced, is_foreign, lift, tracing
+from .transforms import jit
+
+_EXPR_ORDERS = 4  # A generator is read once, before anyone knows what order will be asked of it.
+_SPARE_ORDERS = 2  # PyTorch or JAX may differentiate a traced graph again.
+
+
+def stop_gradient(x: Any) -> Any:
+    """`x`, as a constant to every derivative."""
+    if annotations.is_expr(x):
+        return annotations.with_slopes(x, [])
+
+    def stopped(value: Any) -> Any:
+        if isinstance(value, Traced):
+            return (
+                elementwise("stop_gradient", [value], value.dtype)
+                if value.dtype.kind == "f"
+                else _frozen(value)
+            )
+        return jit(stopped)(value) if is_foreign(value) else value
+
+    return trees.map_leaves(stopped, x)
+
+
+def _frozen(integer: Traced) -> Traced:
+    """A plain copy, without the real image that may stand behind an integer one."""
+    return elementwise("astype", [integer], integer.dtype)
+
+
+class custom_jvp:
+    """A function with a derivative rule of its own, which serves both modes and every order.
+
+    `defjvp` takes `rule(primals, tangents) -> (value, tangent)`, linear in the tangents.
+    """
+
+    def __init__(self, f: Callable) -> None:
+        functools.update_wrapper(self, f, updated=())
+        self.f = f
+        self.rule: Callable | None = None
+
+    def defjvp(self, rule: Callable) -> Callable:
+        self.rule = rule
+        return rule
+
+    def __call__(self, *args: Any) -> Any:
+        leaves = trees.leaves(args)
+        on_exprs = any(map(annotations.is_expr, leaves))
+        if not on_exprs and not any(isinstance(x, Traced) for x in leaves):
+            return jit(self)(*args) if any(map(is_foreign, leaves)) else self.f(*args)
+        if self.rule is None:
+            raise TypeError(
+                f"give '{getattr(self.f, '__name__', self.f)}' its rule with defjvp before calling it"
+            )
+        # A rule may call its own function, so it is unfolded only as deep as it can be needed.
+        outer = tracing.rule_budget
+        budget = (
+            outer
+            if outer is not None
+            else _EXPR_ORDERS
+            if on_exprs
+            else tracing.order + _SPARE_ORDERS
+        )
+        tracing.rule_budget = max(budget - 1, 0)
+        try:
+            rule = self.rule if budget else None
+            return (
+                annotations.with_rule(self.f, rule, args) if on_exprs else self._traced(rule, args)
+            )
+        finally:
+            tracing.rule_budget = outer
+
+    def _traced(self, rule: Callable | None, args: Sequence[Any]) -> Any:
+        result = trees.map_leaves(lift, self.f(*stop_gradient(args)))
+        given = trees.leaves(args)
+        moving = [x for x in given if isinstance(x, Traced) and x.dtype.kind == "f"]
+        if rule is None:
+            sums = [np.sum(x) for x in moving]
+            return trees.map_leaves(lambda y: elementwise("no_rule", [y, *sums], y.dtype), result)
+        blanks = {id(x): placeholder(x) for x in moving}
+        tangents = [blanks[id(x)] if id(x) in blanks else np.zeros_like(x, float) for x in given]
+        found = trees.leaves_like(
+            result, rule(args, trees.with_leaves(args, tangents))[1], "the rule's tangent"
+        )
+        pairs = [(x, blanks[id(x)]) for x in {id(x): x for x in moving}.values()]
+        ruled = (
+            with_rule(y, np.broadcast_to(lift(d), y.shape), pairs)
+            for y, d in zip(trees.leaves(result), found, strict=True)
+        )  # type: ignore[arg-type]
+        return trees.with_leaves(result, ruled)

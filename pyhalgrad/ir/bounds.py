@@ -1,0 +1,225 @@
+"""Interval analysis: the box of each Func that a pipeline uses."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from .expr import STATE, ZERO, Expr, const, rvar, var
+from .func import Box, Func, Kind, Range
+from .simplify import apply, cast, maximum, minimum
+from .types import ANNOTATIONS, I32, ROUNDINGS, Op
+from .walk import funcs, is_gather, reads_of, state_reads
+
+Interval = tuple[Expr | None, Expr | None]  # None is unbounded
+_ANYTHING: Interval = (None, None)
+_INCREASING = frozenset({Op.EXP, Op.TANH, Op.ATAN, Op.ERF, Op.SQRT, Op.LOG})
+_CODOMAINS = {Op.SIN: (-1, 1), Op.COS: (-1, 1), Op.TANH: (-1, 1), Op.ERF: (-1, 1)}
+_MAX_DEPTH = 120  # deeper values count as unbounded, which keeps the recursion shallow
+
+
+class UnboundedError(ValueError):
+    def __init__(self, reader: str, target: str) -> None:
+        super().__init__(
+            f"'{reader}' indexes '{target}' with a value that has no bounds. "
+            "Wrap the index in hl.clamp."
+        )
+
+
+def _both(op: Op, a: Expr | None, b: Expr | None) -> Expr | None:
+    return None if a is None or b is None else apply(op, a, b)
+
+
+def _either(op: Op, a: Expr | None, b: Expr | None) -> Expr | None:
+    return b if a is None else a if b is None else apply(op, a, b)
+
+
+class Intervals:
+    """Bounds of expressions, given bounds of their variables. Integers are bounded in int32.
+
+    With `slack`, an integer that is rounded from a float gets one more either way, because a kernel
+    may fuse a multiply and an add that the driver rounds twice.
+    """
+
+    def __init__(self, ranges: Mapping[Expr, Range], slack: bool = True) -> None:
+        self.known: dict[Expr, Interval] = dict(ranges)
+        self.slack = slack
+        self.depth = 0
+        self.anywhere: Intervals | None = None
+
+    def __call__(self, e: Expr) -> Interval:
+        if e not in self.known:
+            self.depth += 1
+            self.known[e] = self._find(e)
+            self.depth -= 1
+        return self.known[e]
+
+    def bounded(self, e: Expr, reader: str = "", target: str = "") -> Range:
+        low, high = self(e)
+        if low is None or high is None:
+            raise UnboundedError(reader, target)
+        return low, high
+
+    def _find(self, e: Expr) -> Interval:
+        if e.is_uniform:
+            point = e if e.type.is_float else cast(I32, e)
+            return point, point
+        found = self._derive(e) if self.depth < _MAX_DEPTH else _ANYTHING
+        if e.type.is_float:
+            return found
+        low, high = (const(v) if abs(v) < 1 << 30 else None for v in e.range)
+        return (low if found[0] is None else found[0], high if found[1] is None else found[1])
+
+    def _derive(self, e: Expr) -> Interval:
+        op = e.op
+        if op is Op.READ:
+            return self._values(e.func)
+        if op in ANNOTATIONS:
+            return self(e.args[0])
+        if op is Op.SELECT:
+            (a, b), (c, d) = self(e.args[1]), self(e.args[2])
+            return _both(Op.MIN, a, c), _both(Op.MAX, b, d)
+        if op is Op.MIN or op is Op.MAX:
+            return self._extreme(e)
+        if op is Op.CAST:
+            return self._cast(e)
+        if not e.args or op is Op.SELF or not (e.type.is_float or e.type == I32):
+            return _ANYTHING
+        if op in _CODOMAINS:
+            return const(_CODOMAINS[op][0], e.type), const(_CODOMAINS[op][1], e.type)
+        a, b = self(e.args[0])
+        if op in ROUNDINGS or op in _INCREASING:
+            ends = (None if a is None else apply(op, a), None if b is None else apply(op, b))
+            return ends if op in ROUNDINGS else self._widen(ends)
+        if op is Op.NEG:
+            return (None if b is None else -b), (None if a is None else -a)
+        if op is Op.ABS:
+            return const(0, e.type), None if a is None or b is None else maximum(-a, b)
+        c, d = self(e.args[-1])
+        if op is Op.ADD:
+            return _both(op, a, c), _both(op, b, d)
+        if op is Op.SUB:
+            return _both(op, a, d), _both(op, b, c)
+        if op is Op.MOD and c is not None and d is not None and e.type == I32:
+            return ZERO, maximum(maximum(d, -c) - 1, 0)
+        if op is Op.MUL or op is Op.DIV:
+            return self._scale(e, (a, b), (c, d))
+        return _ANYTHING
+
+    def _values(self, f: Func) -> Interval:
+        if f.kind is not Kind.MAP:
+            return _ANYTHING
+        if self.anywhere is None:
+            self.anywhere = Intervals({}, self.slack)
+            self.anywhere.anywhere = self.anywhere
+        outer, self.anywhere.depth = self.anywhere.depth, self.depth
+        found = self.anywhere(f.values[0])
+        self.anywhere.depth = outer
+        return found
+
+    def _extreme(self, e: Expr) -> Interval:
+        if (parts := as_clamp(e)) and parts[1] is not None and parts[2] is not None:
+            inner, low, high = parts[0], self(parts[1])[0], self(parts[2])[1]
+            # Data may be NaN, so what a clamp is given says nothing about where it lands.
+            if is_gather(inner) and inner.range[1] - inner.range[0] > 1 << 30:
+                return low, _both(Op.MAX, low, high)
+        (a, b), (c, d) = self(e.args[0]), self(e.args[1])
+        if e.op is Op.MIN:
+            return _both(Op.MIN, a, c), _either(Op.MIN, b, d)
+        return _either(Op.MAX, a, c), _both(Op.MAX, b, d)
+
+    def _cast(self, e: Expr) -> Interval:
+        source = e.args[0]
+        type = e.type if e.type.is_float else I32
+        low, high = (None if end is None else cast(type, end) for end in self(source))
+        if e.type.is_float:
+            return low, high
+        if e.type.bits < 32 or e.type.kind == "u":  # It wraps, unless it is seen to fit.
+            if low is None or high is None:
+                return _ANYTHING
+            fits = e.type.limits[0] <= low.range[0] and high.range[1] <= e.type.limits[1]
+            return (low, high) if fits else _ANYTHING
+        if source.type.is_float and self.slack and not is_gather(source):
+            return _both(Op.SUB, low, const(1)), _both(Op.ADD, high, const(1))
+        return low, high
+
+    def _scale(self, e: Expr, left: Interval, right: Interval) -> Interval:
+        if e.op is Op.MUL and e.args[0].is_uniform:
+            left, right = right, left
+        (a, b), (c, d) = left, right
+        if c is None or d is None:
+            return _ANYTHING
+        if c is d and (c.attr >= 0 if c.op is Op.CONST else c.range[0] >= 0):
+            return _both(e.op, a, c), _both(e.op, b, c)
+        if c is d and c.op is Op.CONST:
+            return _both(e.op, b, c), _both(e.op, a, c)
+        if a is None or b is None:
+            return _ANYTHING
+        if e.op is Op.DIV and c is not d and not (c.op is Op.CONST and c.attr > 0):
+            return _ANYTHING if e.type.is_float else (minimum(a, -b), maximum(-a, b))
+        p, q, r, s = (apply(e.op, u, v) for u in (a, b) for v in (c, d))
+        ends = minimum(minimum(p, q), minimum(r, s)), maximum(maximum(p, q), maximum(r, s))
+        return self._widen(ends) if e.op is Op.DIV and e.type.is_float else ends
+
+    def _widen(self, ends: Interval) -> Interval:
+        """Allow for a kernel whose quotient or library function differs in the last bits."""
+        if not self.slack:
+            return ends
+        low, high = (
+            None if end is None else end + apply(Op.ABS, end) * margin
+            for end, margin in zip(ends, (-1e-6, 1e-6), strict=True)
+        )
+        return low, high
+
+
+def as_clamp(e: Expr) -> tuple[Expr, Expr | None, Expr | None] | None:
+    """`(inner, low, high)` if `e` holds a varying value between uniform limits, or at one."""
+    limits: dict[Op, Expr] = {}
+    while e.op in (Op.MIN, Op.MAX) and e.op not in limits:
+        inner, limit = e.args if e.args[1].is_uniform else e.args[::-1]
+        if not limit.is_uniform or inner.is_uniform:
+            break
+        if e.op is Op.MAX and Op.MIN in limits:  # The outer limit wins where the two cross.
+            limit = minimum(limit, limits[Op.MIN])
+        limits[e.op], e = limit, inner
+    return (e, limits.get(Op.MAX), limits.get(Op.MIN)) if limits else None
+
+
+def ranges_of(box: Sequence[Range], domain: Sequence[Range] = ()) -> dict[Expr, Range]:
+    pure = {var(d): ends for d, ends in enumerate(box)}
+    return pure | {rvar(d): ends for d, ends in enumerate(domain)}
+
+
+def hull(a: Box | None, b: Box) -> Box:
+    if a is None or a == b:
+        return b
+    return tuple((minimum(p, r), maximum(q, s)) for (p, q), (r, s) in zip(a, b, strict=True))
+
+
+def grown(f: Func, box: Box, domain: Box | None = None) -> Box:
+    """`box`, enlarged to hold all that `f` writes, and reads of itself, while it is computed."""
+    if not f.scatters:
+        return box
+    bounds = Intervals(ranges_of(box, f.domain if domain is None else domain))
+    own = state_reads(e for e in f.exprs if e.mask & STATE)
+    for index in [*(write.index for write in f.writes), *(e.args for e in own)]:
+        box = hull(box, tuple(bounds.bounded(i, f.name, f.name) for i in index))
+    return box
+
+
+def demand(
+    outputs: Iterable[tuple[Func, Box]],
+    follow: Callable[[Func], bool] = lambda f: True,
+    slack: bool = True,
+) -> dict[Func, Box]:
+    """The box of each Func that is needed for those of `outputs`, among those that `follow`."""
+    boxes: dict[Func, Box] = {}
+    for f, box in outputs:
+        boxes[f] = hull(boxes.get(f), box)
+    for f in reversed(funcs(list(boxes))):
+        if f not in boxes or f.is_input:
+            continue
+        boxes[f] = grown(f, boxes[f])
+        bounds = Intervals(ranges_of(boxes[f], f.domain), slack)
+        for read in reads_of(f):
+            if follow(read.func):
+                box = tuple(bounds.bounded(i, f.name, read.func.name) for i in read.args)
+                boxes[read.func] = hull(boxes.get(read.func), box)
+    return boxes

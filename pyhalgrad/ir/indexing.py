@@ -1,0 +1,94 @@
+"""Put reads into the forms that bounds analysis and transposition work best on."""
+
+from .bounds import Intervals, as_clamp
+from .expr import MEMORY, Expr, free_variables, var
+from .func import Func, Kind, define
+from .simplify import maximum, minimum
+from .types import Op
+from .walk import Rewriter, Transformer, inlined, is_gather
+
+_ROUNDS = 6  # how many Funcs deep an index is opened in search of its bounds
+
+
+def is_affine(index: Expr) -> bool:
+    """Whether an index is built of sums, and of multiples, quotients and remainders by constants."""
+    for atom in index.form[0]:
+        if atom.is_uniform or atom.op in (Op.VAR, Op.RVAR):
+            continue
+        divides = atom.op in (Op.DIV, Op.MOD) and atom.args[1].op is Op.CONST
+        if not (divides and atom.args[1].attr > 0 and is_affine(atom.args[0])):
+            return False
+    return True
+
+
+def is_view(f: Func) -> bool:
+    """Whether `f` only picks elements of another Func, by position."""
+    if f.kind is not Kind.MAP or f.attr is not None:
+        return False
+    value = f.values[0]
+    return value.op is Op.READ and not any(map(is_gather, value.args))
+
+
+def _is_bounded(index: Expr) -> bool:
+    return None not in Intervals({v: (v, v) for v in free_variables(index)})(index)
+
+
+def _opened(index: Expr, memory: bool) -> Expr:
+    def rule(e: Expr, args: tuple[Expr, ...]) -> Expr | None:
+        if e.op is not Op.READ or e.func.kind is not Kind.MAP or e.func.attr is not None:
+            return None
+        return inlined(e.func, args) if memory or not e.func.values[0].mask & MEMORY else None
+
+    return Rewriter(rule, MEMORY)(index)
+
+
+def _with_bounds(index: Expr) -> Expr:
+    """Halide bounds an index after inlining the Funcs in it, so do as much of that as helps."""
+    index = attempt = _opened(index, memory=False)
+    for _ in range(_ROUNDS):
+        if _is_bounded(attempt):
+            return attempt
+        attempt = _opened(attempt, memory=True)
+    return index
+
+
+def _bounded_read(f: Func, component: int, index: tuple[Expr, ...]) -> Expr:
+    if any(i.mask & MEMORY for i in index):
+        index = tuple(map(_with_bounds, index))
+        is_open = f.kind is Kind.MAP and not all(map(_is_bounded, index))
+        if is_open or (is_view(f) and any(map(is_gather, index))):
+            return Rewriter(
+                lambda e, args: _bounded_read(*e.attr, args) if e.op is Op.READ else None
+            )(inlined(f, index))
+    return f.read(index, component)
+
+
+def bound_gathers() -> Transformer:
+    """Inlines a boundary condition into each gather from it, whose index it alone may bound."""
+    return Transformer(on_read=_bounded_read)
+
+
+def outline_clamps() -> Transformer:
+    """`f[clamp(x + 1)]` becomes `f_padded[x + 1]`, which all of a stencil's taps then share."""
+
+    def on_read(f: Func, component: int, index: tuple[Expr, ...]) -> Expr | None:
+        outer, inner = list(index), [var(d) for d in range(f.rank)]
+        for d, parts in enumerate(map(as_clamp, index)):
+            if parts and is_affine(parts[0]):
+                outer[d], low, high = parts
+                inner[d] = inner[d] if high is None else minimum(inner[d], high)
+                inner[d] = inner[d] if low is None else maximum(inner[d], low)
+        if tuple(outer) == index:
+            return None
+        return define(f"{f.name}_padded", f.rank, f.read(inner, component))[outer]
+
+    return Transformer(on_read=on_read, on_func=lambda old, new: unwrapped(new))
+
+
+def unwrapped(f: Func) -> Func:
+    """The Func that `f` is a plain copy of, or else `f`."""
+    if is_view(f):
+        source = f.values[0].func
+        if len(source.types) == 1 and source.rank == f.rank and f.values[0] is source.here:
+            return source
+    return f

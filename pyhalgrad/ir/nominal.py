@@ -1,0 +1,66 @@
+"""Typical values of sizes. Decisions use these, so no kernel depends on the first call's sizes."""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from .expr import DATA, Expr
+from .func import Range
+from .semantics import compute
+from .types import ANNOTATIONS, I32, Op
+from .walk import postorder
+
+_UNKNOWN = 6  # an integer that comes from a parameter: a radius, or a number of levels
+_LONG = 128  # a constant extent from which a dimension is treated like an image's
+_QUICK = {Op.ADD: int.__add__, Op.MUL: int.__mul__, Op.MIN: min, Op.MAX: max}
+
+
+def _value(e: Expr, args: list[float], scale: int) -> float:
+    if e.op is Op.CONST:
+        return e.attr
+    if e.op is Op.SIZE:
+        return e.attr.nominal * (scale if e.attr.scales else 1)
+    if e.op is Op.READ or not args or (e.op is Op.CAST and e.type == I32 and e.mask & DATA):
+        return _UNKNOWN
+    if e.op in ANNOTATIONS:
+        return args[0]
+    if e.type == I32 and e.op in _QUICK:
+        return _QUICK[e.op](*args)  # type: ignore[operator]
+    wide = (
+        e.type._replace(bits=64) if e.type.kind in "if" and e.op is not Op.REINTERPRET else e.type
+    )
+    types = [np.int64 if arg.type == I32 else arg.type.dtype for arg in e.args]
+    return compute(e.op, wide, *map(np.ndarray.astype, map(np.asarray, args), types)).item()
+
+
+def _estimate(root: Expr) -> tuple[float, float]:
+    """The value at the nominal sizes, and with the job twice as long along each axis."""
+    if root.estimate is None:
+        for e in postorder([root], lambda e: e.args if e.estimate is None else ()):
+            if e.estimate is None:
+                known = [arg.estimate or (0, 0) for arg in e.args]
+                e.estimate = (
+                    _value(e, [pair[0] for pair in known], 1),
+                    _value(e, [pair[1] for pair in known], 2),
+                )
+    assert root.estimate is not None
+    return root.estimate
+
+
+def nominal(e: Expr) -> int:
+    return int(_estimate(e)[0])
+
+
+def nominal_extent(ends: Range) -> int:
+    return max(nominal(ends[1]) - nominal(ends[0]) + 1, 1)
+
+
+def nominal_volume(box: Iterable[Range]) -> int:
+    return math.prod(map(nominal_extent, box))
+
+
+def is_long(ends: Range) -> bool:
+    """Whether a range grows with the job, and so is worth dividing among threads and lanes."""
+    doubled = _estimate(ends[1])[1] - _estimate(ends[0])[1] + 1
+    return doubled >= _LONG or doubled > 1.25 * nominal_extent(ends)

@@ -1,0 +1,158 @@
+/* Buffers and the tile loop, on the CPU. */
+#include <stdio.h>
+
+#include "runtime.h"
+
+#define SPARE 48
+#define PARALLEL_WORK 250e3 /* below this, waking a thread costs more than it saves */
+#define MOST_TASKS 1024
+
+/* A worker keeps its tiles' storage, which then stays in its core's cache. */
+typedef struct {
+    phg_call *call;
+    struct { void *block; size_t size; int busy; } held[SPARE];
+    int count;
+} worker;
+
+void *halide_malloc(void *user_context, size_t size) {
+    worker *w = user_context;
+    int slot = w->count;
+    for (int i = w->count - 1; i >= 0; i--)
+        if (!w->held[i].busy && (slot == w->count || w->held[slot].size < size ||
+                                 (w->held[i].size >= size && w->held[i].size < w->held[slot].size)))
+            slot = i;
+    if (slot == SPARE) return phg_take(size);
+    if (slot == w->count) w->held[w->count++].block = NULL;
+    if (!w->held[slot].block || w->held[slot].size < size) {
+        phg_give_back(w->held[slot].block);
+        w->held[slot].block = phg_take(w->held[slot].size = size + size / 8);
+    }
+    w->held[slot].busy = 1;
+    return w->held[slot].block;
+}
+
+void halide_free(void *user_context, void *block) {
+    worker *w = user_context;
+    for (int i = 0; i < w->count; i++)
+        if (w->held[i].block == block) {
+            w->held[i].busy = 0;
+            return;
+        }
+    phg_give_back(block);
+}
+
+void halide_error(void *user_context, const char *message) {
+    worker *w = user_context;
+    if (w) snprintf(w->call->error, sizeof w->call->error, "%s", message);
+}
+
+typedef struct {
+    phg_call *call;
+    phg_tile tile;
+    void *frame;
+    int64_t tiles, tasks, next;
+    int is_private, status;
+} job;
+
+static int work(void *user_context, int index, uint8_t *closure) {
+    job *j = (job *)closure;
+    worker w;
+    w.call = j->call;
+    w.count = 0;
+    int status = 0;
+    for (int64_t task; !status && (task = __atomic_fetch_add(&j->next, 1, __ATOMIC_RELAXED)) < j->tasks;) {
+        if (j->is_private) j->tile(&w, j->frame, -1, task);
+        int64_t end = (task + 1) * j->tiles / j->tasks;
+        for (int64_t tile = task * j->tiles / j->tasks; !status && tile < end; tile++)
+            status = j->tile(&w, j->frame, tile, task);
+    }
+    if (status) j->status = status == halide_error_code_out_of_memory ? PHG_NO_MEMORY : PHG_FAILED;
+    while (w.count) phg_give_back(w.held[--w.count].block);
+    return 0;
+}
+
+/* With `tasks`, each task gets a fixed run of tiles, after a call for tile -1 to clear its sums. */
+int phg_run(phg_call *call, phg_tile tile, void *frame, int64_t tiles, int64_t tasks, double cost) {
+    job j = {call, tile, frame, tiles, tasks ? tasks : phg_min(tiles, MOST_TASKS), 0, tasks > 0, 0};
+    int threads = (int)phg_min(phg_min(call->threads, j.tasks), 1 + phg_whole(cost / PARALLEL_WORK, 1e6));
+    if (threads <= 1) {
+        work(NULL, 0, (uint8_t *)&j);
+    } else {
+        if (halide_get_num_threads() < call->threads) halide_set_num_threads(call->threads);
+        halide_do_par_for(NULL, work, 0, threads, (uint8_t *)&j);
+    }
+    return j.status;
+}
+
+int phg_allocate(phg_call *call, phg_buffer *b, int type, int rank, const int64_t *box, void *kept) {
+    int status = phg_describe(call, b, type, rank, box, 1);
+    if (status) return status;
+    b->block = kept ? NULL : phg_take((size_t)call->values[0]);
+    b->raw.host = kept ? kept : b->block;
+    return b->raw.host ? PHG_OK : PHG_NO_MEMORY;
+}
+
+/* Copy between a stand-in and the caller's array, one row at a time. */
+static void transfer(phg_buffer *b, int outward) {
+    int64_t bytes = (b->raw.type.bits + 7) / 8, row = b->extents[0] * bytes, rows = 1;
+    for (int d = 1; d < b->raw.dimensions; d++) rows *= b->extents[d];
+    for (int64_t i = 0; i < rows; i++) {
+        int64_t offset = -b->dim[0].min, rest = i;
+        for (int d = 1; d < b->raw.dimensions; rest /= b->extents[d++])
+            offset += (rest % b->extents[d] - b->dim[d].min) * b->dim[d].stride;
+        char *ours = (char *)b->block + offset * bytes, *theirs = (char *)b->original + i * row;
+        memcpy(outward ? theirs : ours, outward ? ours : theirs, row);
+    }
+}
+
+/* Kernels work in whole vectors. An array too small for `box` gets a larger stand-in. */
+int phg_borrow(phg_call *call, phg_buffer *b, int type, int rank, const int64_t *box,
+               const int64_t *extents, void *data, int role) {
+    int64_t both[2 * PHG_MAX_RANK];
+    int fits = phg_cover(both, rank, box, extents);
+    int status = phg_describe(call, b, type, rank, both, 0);
+    if (status) return status;
+    b->raw.host = fits ? data : (b->block = phg_take((size_t)call->values[0]));
+    if (fits || !b->block) return fits ? PHG_OK : PHG_NO_MEMORY;
+    b->original = data;
+    b->extents = extents;
+    if (role == PHG_INPUT) {
+        memset(b->block, 0, (size_t)call->values[0]);
+        transfer(b, 0);
+    }
+    return PHG_OK;
+}
+
+int phg_deliver(phg_call *call, phg_buffer *b) {
+    if (b->original) transfer(b, 1);
+    return PHG_OK;
+}
+
+void phg_release(phg_call *call, phg_buffer *b) {
+    phg_give_back(b->block);
+    b->block = NULL;
+}
+
+void phg_forget(phg_call *call, void *kept) { phg_give_back(kept); }
+
+halide_buffer_t *phg_crop(phg_buffer *part, const phg_buffer *whole, const int64_t *box) {
+    part->raw = whole->raw;
+    part->raw.dim = part->dim;
+    for (int d = 0; d < whole->raw.dimensions; d++) {
+        halide_dimension_t dim = whole->dim[d];
+        part->raw.host += (box[2 * d] - dim.min) * dim.stride * ((whole->raw.type.bits + 7) / 8);
+        dim.min = (int32_t)box[2 * d];
+        dim.extent = (int32_t)(box[2 * d + 1] - box[2 * d] + 1);
+        part->dim[d] = dim;
+    }
+    return &part->raw;
+}
+
+/* Set one slice of the outermost dimension. */
+void phg_fill(const phg_buffer *b, int64_t slice, const void *value) {
+    size_t bytes = (b->raw.type.bits + 7) / 8, size = b->dim[b->raw.dimensions - 1].stride * bytes;
+    uint8_t *start = b->raw.host + slice * size;
+    memset(start, 0, size);
+    if (memcmp(start, value, bytes))
+        for (size_t i = 0; i < size; i += bytes) memcpy(start + i, value, bytes);
+}

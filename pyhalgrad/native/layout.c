@@ -1,0 +1,37 @@
+/* Strides and sizes of buffers, on any device. */
+#include "runtime.h"
+
+/* Leaves the size in bytes in call->values[0]. */
+int phg_describe(phg_call *call, phg_buffer *b, int type, int rank, const int64_t *box, int pad) {
+    memset(&b->raw, 0, sizeof b->raw);
+    b->raw.type.code = type >> 8;
+    b->raw.type.bits = type & 255;
+    b->raw.type.lanes = 1;
+    b->raw.dimensions = rank;
+    b->raw.dim = b->dim;
+    b->block = b->original = NULL;
+    double stride = 1;
+    int too_long = 0;
+    for (int d = 0; d < rank; d++) {
+        int64_t extent = phg_max(box[2 * d + 1] - box[2 * d] + 1, 0);
+        too_long |= box[2 * d] < -INT32_MAX || box[2 * d + 1] >= INT32_MAX || extent > INT32_MAX || stride > INT32_MAX;
+        b->dim[d] = (halide_dimension_t){(int32_t)box[2 * d], (int32_t)extent, (int32_t)fmin(stride, INT32_MAX), 0};
+        /* Rows start on cache lines, and a power of two apart they would evict each other. */
+        if (pad && d == 0 && rank > 1 && extent >= 64) extent = (extent + 15) / 16 * 16 | 16;
+        stride *= extent;
+    }
+    call->values[0] = stride * (((type & 255) + 7) / 8);
+    if (too_long || call->values[0] > 1e15) return call->values[0] > 4e9 ? PHG_NO_MEMORY : PHG_TOO_LONG;
+    return call->values[0] > INT32_MAX && !call->large ? PHG_NEEDS_LARGE : PHG_OK;
+}
+
+/* The box that holds both `box` and an array of `extents`, and whether it is just the array's. */
+int phg_cover(int64_t *both, int rank, const int64_t *box, const int64_t *extents) {
+    int fits = 1;
+    for (int d = 0; d < rank; d++) {
+        both[2 * d] = phg_min(box[2 * d], 0);
+        both[2 * d + 1] = phg_max(box[2 * d + 1], extents[d] - 1);
+        fits &= both[2 * d] == 0 && both[2 * d + 1] == extents[d] - 1;
+    }
+    return fits;
+}

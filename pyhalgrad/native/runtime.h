@@ -1,0 +1,69 @@
+/* What generated drivers call: buffers, a memory pool and a loop over tiles. */
+#ifndef PYHALGRAD_RUNTIME_H
+#define PYHALGRAD_RUNTIME_H
+
+#include <math.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+#include "HalideRuntime.h"
+
+#define PHG_MAX_RANK 24
+
+/* A driver returns one of these, or 1 + the number of a requirement that failed. */
+enum { PHG_OK = 0, PHG_NO_MEMORY = -1, PHG_NEEDS_LARGE = -2, PHG_TOO_LONG = -3, PHG_FAILED = -4 };
+
+enum { PHG_INPUT, PHG_OUTPUT, PHG_HOST_OUTPUT };
+
+typedef struct {
+    void **args;          /* the inputs, then the outputs; a scalar is a pointer to its value */
+    const int64_t *sizes;
+    void **tape;          /* the blocks that phase 0 keeps for phase 1 */
+    int phase, threads, large;
+    void *context, *stream; /* on a GPU */
+    double values[8];     /* for the message of a failure */
+    char error[400];
+} phg_call;
+
+typedef struct {
+    halide_buffer_t raw;
+    halide_dimension_t dim[PHG_MAX_RANK];
+    void *block;    /* its memory, if that is ours */
+    void *original; /* the caller's array, if `block` stands in for it */
+    const int64_t *extents;
+} phg_buffer;
+
+typedef int (*phg_tile)(void *user_context, void *frame, int64_t tile, int64_t task);
+
+/* `box` is the first and the last coordinate of each dimension. Types are code * 256 + bits. */
+int phg_allocate(phg_call *, phg_buffer *, int type, int rank, const int64_t *box, void *kept);
+int phg_borrow(phg_call *, phg_buffer *, int type, int rank, const int64_t *box,
+               const int64_t *extents, void *data, int role);
+int phg_deliver(phg_call *, phg_buffer *);
+void phg_release(phg_call *, phg_buffer *);
+void phg_forget(phg_call *, void *kept);
+halide_buffer_t *phg_crop(phg_buffer *part, const phg_buffer *whole, const int64_t *box);
+void phg_fill(const phg_buffer *, int64_t slice, const void *value);
+int phg_run(phg_call *, phg_tile, void *frame, int64_t tiles, int64_t tasks, double work);
+
+int phg_describe(phg_call *, phg_buffer *, int type, int rank, const int64_t *box, int pad);
+int phg_cover(int64_t *both, int rank, const int64_t *box, const int64_t *extents);
+
+void *phg_take(size_t size);
+void phg_give_back(void *block);
+void phg_enter(void);
+void phg_leave(void);
+
+static inline int64_t phg_min(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t phg_max(int64_t a, int64_t b) { return a < b ? b : a; }
+static inline int64_t phg_mod(int64_t a, int64_t b) {
+    int64_t r = b == 0 || b == -1 ? 0 : a % b;
+    return r >= 0 ? r : b < 0 ? r - b : r + b;
+}
+static inline int64_t phg_div(int64_t a, int64_t b) { return b ? (a - phg_mod(a, b)) / b : 0; }
+static inline int64_t phg_whole(double v, double limit) {
+    return v >= limit ? (int64_t)limit : v > -limit ? (int64_t)v : (int64_t)-limit;
+}
+
+#endif

@@ -1,0 +1,1 @@
+"""Running compiled programs: buffers, loading, the kernel cache and threads."""

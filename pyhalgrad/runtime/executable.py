@@ -1,0 +1,70 @@
+"""A loaded driver, and the exceptions that its failures become."""
+
+import array
+import ctypes
+import json
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+from .. import _native  # type: ignore[attr-defined]
+from .threads import get_num_threads
+
+_NO_MEMORY, _NEEDS_LARGE, _TOO_LONG = -1, -2, -3
+_RELEASE_TAPE = 2
+HOST = (0, 0)  # the context and the stream of a call on the CPU
+
+
+class NeedsLargeBuffersError(Exception):
+    """A buffer is over 2 GiB, which takes kernels with 64-bit offsets."""
+
+
+class Executable:
+    """`info` has "sizes", "requirements", "tape" and "warnings", as `tracing.lowering` gives them."""
+
+    def __init__(self, library: ctypes.CDLL, symbol: str) -> None:
+        self.library = library
+        self.address = ctypes.cast(library[symbol], ctypes.c_void_p).value
+        text = ctypes.c_char_p.in_dll(library, f"{symbol}_info").value
+        self.info: dict[str, Any] = json.loads(text or b"")
+
+    def __call__(
+        self,
+        args: list[Any],
+        sizes: array.array,
+        tape: "Tape | None" = None,
+        phase: int = 0,
+        queue: tuple[int, int] = HOST,
+    ) -> None:
+        """`args` are the inputs and then the outputs: buffers, addresses or Python floats."""
+        slots = b"" if tape is None else tape.slots
+        failure = _native.call(self.address, args, sizes, slots, phase, get_num_threads(), *queue)
+        if failure:
+            raise self.error(
+                failure[0], struct.unpack("8d", failure[1]), failure[2].decode(errors="replace")
+            )
+
+    def error(self, status: int, values: Sequence[float], text: str) -> Exception:
+        if status > 0:
+            first, *rest = self.info["requirements"][status - 1]
+            return ValueError(
+                first + "".join(f"{v:.10g}{part}" for v, part in zip(values, rest, strict=False))
+            )
+        if status == _NO_MEMORY:
+            return MemoryError(
+                text or f"cannot allocate a working buffer of {values[0] / 2**30:.3g} GiB"
+            )
+        if status == _TOO_LONG:
+            return ValueError("an array's axes, and its strides in elements, must stay under 2**31")
+        return NeedsLargeBuffersError() if status == _NEEDS_LARGE else RuntimeError(text.strip())
+
+
+class Tape:
+    """Owns the intermediates that an output's computation keeps for its pullback."""
+
+    def __init__(self, executable: Executable, queue: tuple[int, int] = HOST) -> None:
+        self.executable, self.queue = executable, queue
+        self.slots = bytearray(8 * executable.info["tape"])
+
+    def __del__(self, call: Any = _native.call) -> None:
+        call(self.executable.address, [], b"", self.slots, _RELEASE_TAPE, 1, *self.queue)

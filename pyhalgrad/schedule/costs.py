@@ -1,0 +1,76 @@
+"""The cost model. Its unit is one vector operation, about half a cycle."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from ..ir.bounds import as_clamp
+from ..ir.expr import MEMORY, VARYING, Expr
+from ..ir.func import Func
+from ..ir.indexing import is_affine
+from ..ir.types import F64, I32, LIBRARY, ROUNDINGS, Op
+from ..ir.walk import nodes
+
+STORE = 1.5  # to a tile's own storage
+KERNEL = 50_000  # starting one more kernel, and waking its threads
+COMPILE = 1_500  # what one more operation to compile is taken to be worth
+_CACHED_BYTES = 4 << 20  # a buffer this small stays in the last-level cache between kernels
+_VECTOR_OPS = {Op.DIV: 5, Op.MOD: 8, Op.SQRT: 6, Op.EXP: 15, Op.LOG: 22, Op.POW: 50, Op.ERF: 30}
+_LIBRARY_CALL = 40
+
+
+@dataclass(frozen=True)
+class Machine:
+    lanes: int = 8  # float32 values in a vector
+    gpu: bool = False
+    tile_scale: tuple[float, float] = (1, 1)  # what tuning multiplies a tile's sides by
+    memory_weight: float = 1  # what tuning multiplies the cost of memory traffic by
+
+    def traffic(self, size: float) -> float:
+        """Moving a buffer of `size` bytes between a kernel and memory, once."""
+        return size * (0.1 if size <= _CACHED_BYTES else 0.5) * self.memory_weight
+
+
+def operation(e: Expr, lanes: int) -> float:
+    if not e.mask & VARYING or not e.args or e.op in (Op.READ, Op.SELF):
+        return 0
+    if e.type == I32 and not e.mask & MEMORY:
+        return 0.25  # Index arithmetic is mostly scalar, and mostly hoisted.
+    is_call = e.op in LIBRARY - ROUNDINGS and e.op is not Op.SQRT
+    if is_call and (e.type == F64 or e.op not in _VECTOR_OPS):
+        return _LIBRARY_CALL * lanes
+    return _VECTOR_OPS.get(e.op, 1) * (2 if e.type.bits == 64 else 1)
+
+
+def arithmetic(exprs: Iterable[Expr], lanes: int) -> float:
+    return sum(operation(e, lanes) for e in nodes(exprs))
+
+
+def code_size(f: Func) -> float:
+    """About how many operations Halide has to compile."""
+    return sum(min(operation(e, 1), 6) + (e.op is Op.READ) for e in nodes(f.exprs))
+
+
+def period_of(index: Expr, v: Expr) -> int:
+    """The `k` of an index like `(v + c) / k`; 1 for other indices."""
+    moving = [atom for atom in index.form[0] if atom.mask & v.mask]
+    periods = {a.args[1].attr for a in moving if a.op in (Op.DIV, Op.MOD) and is_affine(a)}
+    return periods.pop() if len(periods) == 1 and periods <= {2, 3, 4, 8, 16} else 1
+
+
+def load(index: Sequence[Expr], v: Expr | None, inner: int, lanes: int, aligned: bool) -> float:
+    """One vector of reads along `v`, from storage whose dimension `inner` is the dense one."""
+    if v is None:
+        return 1
+    moving = [d for d, i in enumerate(index) if i.mask & v.mask]
+    if not moving:
+        return 0.5
+    position, extra = index[moving[0]], 0.0
+    while parts := as_clamp(position):
+        position, extra = parts[0], 1.5
+    if moving == [inner] and is_affine(position):
+        if period_of(position, v) > 1:
+            return 1.5 + extra if aligned else 2.0 * lanes
+        stride = abs(position.form[0].get(v, 0))
+        if 0 < stride <= 4:
+            return extra + (1 if stride == 1 else 1 + stride / 2)
+    return 2.0 * lanes

@@ -1,0 +1,142 @@
+"""Reductions and scatters, in the forms that run in parallel and add up accurately."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from ..ir.bounds import as_clamp, demand
+from ..ir.expr import MEMORY, ZERO, Expr, const, free_variables, rvar, var, variables
+from ..ir.func import Box, Func, Kind, Range, Write, define, extent, fold, reduce
+from ..ir.nominal import is_long, nominal_volume
+from ..ir.simplify import apply, cast, clamp, maximum, minimum
+from ..ir.types import F32, F64, I32, Op
+from ..ir.walk import Transformer, is_gather, outline, substitute
+from .costs import Machine, arithmetic
+
+_MOST_TASKS = 64
+_TASK_WORK = 16384  # elements that make a task worth starting
+
+
+class Margin(NamedTuple):
+    """A write index that is its own variable from `low` to `high`, as a boundary condition's is."""
+
+    variable: Expr
+    low: Expr
+    high: Expr
+    is_clamp: bool  # what lies outside lands on the nearest edge
+
+
+def _margin(index: Expr, domain: Box) -> Margin | None:
+    is_clamp = index.op is not Op.SELECT
+    parts = as_clamp(index if is_clamp else index.args[2])
+    if not parts or parts[0].op is not Op.RVAR or free_variables(index) != [parts[0]]:
+        return None
+    r, low, high = parts
+    if not is_clamp and (
+        low is None or high is None or index.args[0] is not (r < low) | (r > high)
+    ):
+        return None
+    if low is None:
+        assert high is not None
+        low = minimum(domain[r.attr][0], high)
+    high = domain[r.attr][1] if high is None else high
+    return None if is_gather(index) else Margin(r, low, maximum(high, low), is_clamp)
+
+
+def margins(f: Func) -> dict[int, Margin]:
+    """If `f` is the transpose of a boundary condition, the dimensions that fold back."""
+    if f.kind is not Kind.FOLD or f.attr is not Op.ADD or len(f.writes) != 1:
+        return {}
+    found = {d: _margin(i, f.domain) for d, i in enumerate(f.writes[0].index) if not f.is_pure(d)}
+    valid = {d: margin for d, margin in found.items() if margin}
+    is_all = len({m.variable for m in valid.values()}) == len(found) == len(f.domain)
+    return valid if is_all else {}
+
+
+class Reductions(NamedTuple):
+    outputs: list[Func]
+    # Folds whose last dimension is a task, which adds up only its own part of the domain.
+    tasks: dict[Func, Expr]
+
+
+def prepare_folds(outputs: Sequence[tuple[Func, Box]], machine: Machine) -> Reductions:
+    boxes = demand(outputs)
+    tasks: dict[Func, Expr] = {}
+
+    def on_func(old: Func, f: Func) -> Func:
+        if f.kind is not Kind.FOLD:
+            return f
+        if found := margins(f):
+            return _edge_folds(f, found)
+        box = [(transformer.expr(low), transformer.expr(high)) for low, high in boxes[old]]
+        long = [rvar(d) for d, ends in enumerate(f.domain) if is_long(ends)]
+        if f.scatters and not machine.gpu:
+            f = _with_plain_writes(f, long, machine.lanes)
+        independent = nominal_volume(e for d, e in enumerate(box) if f.is_pure(d) and is_long(e))
+        if not long or independent >= 32:
+            return f
+        count = _task_count(f, box, machine)
+        writes = [Write((*index, var(f.rank)), values) for index, values in f.writes]
+        partial = fold(f"{f.name}_partial", f.attr, f.domain, writes)
+        tasks[partial] = count
+        element = partial[(*variables(f.rank), rvar(0))]
+        if f.type == F32 and f.attr is Op.ADD and not any(map(is_long, box)):
+            element = cast(F64, element)
+        whole = reduce(f.name, f.attr, f.rank, [(ZERO, count - 1)], element).here
+        return define(f.name, f.rank, apply(f.attr, f.values[0], cast(f.type, whole)))
+
+    transformer = Transformer(on_func=on_func)
+    return Reductions([transformer.func(f) for f, _ in outputs], tasks)
+
+
+def volume(box: Sequence[Range]) -> Expr:
+    return math.prod((cast(F64, maximum(extent(ends), 0)) for ends in box), start=const(1, F64))
+
+
+def _task_count(f: Func, box: Sequence[Range], machine: Machine) -> Expr:
+    """It depends on shapes alone, never on the threads, so results repeat bit for bit."""
+    work = volume(
+        [*f.domain, *(ends for d, ends in enumerate(box) if f.is_pure(d) and is_long(ends))]
+    )
+    count = work / _TASK_WORK
+    if f.scatters:  # Each task clears, and later adds up, a copy of the target.
+        count = minimum(
+            count,
+            maximum(
+                volume(f.domain)
+                / (4 * volume([b for d, b in enumerate(box) if not f.is_pure(d)]) + 1),
+                2,
+            ),
+        )
+    return clamp(cast(I32, minimum(count, _MOST_TASKS)), 1, _MOST_TASKS)
+
+
+def _edge_folds(f: Func, found: Mapping[int, Margin]) -> Func:
+    """Clamps fold in one pass, tile by tile. Other boundaries need whole rows, one axis at a time."""
+    index, (value,) = f.writes[0]
+    value = substitute(value, {margin.variable: var(d) for d, margin in found.items()})
+    result = define(f"{f.name}_wide", f.rank, value)
+    together = all(margin.is_clamp for margin in found.values())
+    for dims in [list(found)] if together else [[d] for d in found]:
+        rename = {found[d].variable: rvar(i) for i, d in enumerate(dims)}
+        source = [rvar(dims.index(d)) if d in dims else var(d) for d in range(f.rank)]
+        target = [substitute(index[d], rename) if d in dims else var(d) for d in range(f.rank)]
+        domain = [f.domain[found[d].variable.attr] for d in dims]
+        result = fold(f.name, Op.ADD, domain, [Write(tuple(target), (result[source],))])
+    return result
+
+
+def _with_plain_writes(f: Func, long: Sequence[Expr], lanes: int) -> Func:
+    """A scatter runs one element at a time, so let vectorised stages work out what it writes."""
+
+    def plain(e: Expr, what: str) -> Expr:
+        return outline(f"{f.name}_{what}", e, first=long) if arithmetic([e], lanes) > 2 else e
+
+    def place(e: Expr) -> Expr:
+        parts = as_clamp(e)
+        if not (parts and e.mask & MEMORY and parts[1] is not None and parts[2] is not None):
+            return e
+        return clamp(plain(parts[0], "index"), parts[1], parts[2])
+
+    writes = (Write(tuple(map(place, w.index)), (plain(w.values[0], "value"),)) for w in f.writes)
+    return f.replace(writes=tuple(writes))

@@ -1,0 +1,84 @@
+"""A plan: the buffers and kernel calls that run a program, with sizes as expressions."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ..ir.expr import Expr
+from ..ir.func import Box, Kind, Write
+from ..ir.program import Requirement
+from ..ir.types import Op, Type
+
+
+@dataclass(eq=False)
+class Buffer:
+    """An array in memory, with its dimensions in storage order."""
+
+    name: str
+    type: Type
+    box: Box  # what the kernels touch; it can exceed a caller's array when that is tiny
+    argument: int | None = None  # its position in the call, if it is the caller's
+    extents: tuple[Expr, ...] = ()  # of the caller's array
+    is_output: bool = False
+    is_kept: bool = False  # from phase 0, for phase 1
+
+
+class Update(NamedTuple):
+    domain: Box
+    writes: tuple[Write, ...]
+
+
+class Nest(NamedTuple):
+    """One stage of a kernel. It reads arrays whose attr is ("buffer", i) or ("stage", i, k)."""
+
+    kind: Kind
+    op: Op | None
+    box: Box
+    values: tuple[Expr, ...]
+    updates: tuple[Update, ...]
+    order: tuple[int, ...]  # the dimensions, from innermost in storage
+    long: tuple[Expr, ...]  # the variables whose extents grow with the job
+    vector: Expr | None
+    width: int  # of a vector, in elements; the box is at least this long
+    is_sink: bool
+    accumulates: bool  # into what its buffer already holds
+    # For a caller's array: each dimension's extent where the values spell it out, or else 0.
+    layout: tuple[int, ...] | None
+
+
+class Code(NamedTuple):
+    """A kernel's source. It has no names and no sizes, so equal kernels compile once."""
+
+    params: tuple[Type, ...]
+    inputs: tuple[tuple[Type, tuple[int, ...]], ...]  # with each extent where constant, or 0
+    nests: tuple[Nest, ...]
+    strict: bool
+
+
+@dataclass
+class Step:
+    """A kernel, called once for each tile. Expressions may use TILE(axis) and TILE(-1), the task."""
+
+    code: Code
+    names: list[str]  # of its stages
+    phase: int
+    counts: list[Expr]
+    tasks: Expr | None  # fixed where tasks keep private sums
+    work: Expr
+    params: list[Expr]
+    inputs: list[Buffer]
+    outputs: list[tuple[Buffer, Box]]  # each with the part that a tile writes
+    fills: list[tuple[Buffer, Expr]]  # private sums, with the value that they start from
+    tile: list[int]
+
+
+@dataclass
+class Plan:
+    steps: list[Step]
+    buffers: list[Buffer]
+    requirements: list[Requirement]
+    cost: float
+    # Scalars that sizes depend on and that kernels must compute first: this plan's outputs.
+    prelude: Plan | None = None
+    computed: list[Type] = field(default_factory=list)

@@ -1,0 +1,80 @@
+"""The scheduler's passes, in order."""
+
+import itertools
+from dataclasses import replace
+
+from ..ir.bounds import demand
+from ..ir.expr import MEMORY, VARYING, Expr, const, var
+from ..ir.func import Func, box_of, define, scalar
+from ..ir.program import Output, Program, without_annotations
+from ..ir.types import Op
+from ..ir.verify import verify
+from ..ir.walk import Transformer, funcs, postorder
+from .costs import Machine
+from .folds import prepare_folds
+from .lower import lower
+from .place import place
+from .plan import Plan
+from .share import clamp_gathers, inline_trivial, share_work
+from .split import SHORT, split_channels
+from .stages import Result
+
+
+def make_plan(program: Program, machine: Machine) -> Plan:
+    program = program.transform(without_annotations()).transform(inline_trivial())
+    verify(output.func for output in program.outputs)
+    program, prelude = _split_off_sizes(program)
+    results = [_spelled_out(i, output) for i, output in enumerate(program.outputs)]
+    boxes = [result.box for result in results for _ in result.parts]
+    parts = split_channels([part for result in results for part in result.parts])
+    parts = list(map(inline_trivial().func, parts))
+    parts = clamp_gathers(list(zip(parts, boxes, strict=True)))
+    parts = list(map(inline_trivial().func, share_work(parts, machine.lanes)))
+    parts, tasks = prepare_folds(list(zip(parts, boxes, strict=True)), machine)
+    remaining = iter(parts)
+    results = [r._replace(parts=tuple(next(remaining) for _ in r.parts)) for r in results]
+    kernels, cost = place(results, tasks, machine)
+    steps, buffers = lower(kernels, tasks, machine, program.inputs, program.strict)
+    requirements = [r for r in dict.fromkeys(program.requirements) if not r.condition.equals(1)]
+    plan = Plan(steps, buffers, requirements, cost)
+    if prelude:
+        plan.prelude = make_plan(prelude, machine)
+        plan.computed = [output.func.type for output in prelude.outputs]
+    return plan
+
+
+def _spelled_out(position: int, output: Output) -> Result:
+    f, extents = output.func, output.extents
+    short = [d for d, n in enumerate(extents) if n.op is Op.CONST and n.attr <= SHORT][:2]
+    kept = [d for d in range(f.rank) if d not in short]
+    parts = []
+    for point in itertools.product(*(range(extents[d].attr) for d in reversed(short))):
+        fixed = dict(zip(reversed(short), point, strict=True))
+        index = [const(fixed[d]) if d in fixed else var(kept.index(d)) for d in range(f.rank)]
+        parts.append(define(f.name, len(kept), f[index]))
+    return Result(position, extents, tuple(short), tuple(parts), output.phase)
+
+
+def _split_off_sizes(program: Program) -> tuple[Program, Program | None]:
+    """Move the array elements that sizes depend on, such as a computed sigma, to a prelude."""
+    boxes = demand((output.func, box_of(output.extents)) for output in program.outputs)
+    sizes = [end for box in boxes.values() for ends in box for end in ends]
+    sizes += [end for f in funcs(boxes) for ends in f.domain for end in ends]
+    sizes += [e for r in program.requirements for e in (r.condition, *r.values)]
+    found = postorder(sizes, lambda e: e.args if e.mask & MEMORY and e.op is not Op.READ else ())
+    reads = [e for e in found if e.op is Op.READ and e.mask & MEMORY and not e.mask & VARYING]
+    if not reads:
+        return program, None
+    computed: dict[Expr, Func] = {
+        read: scalar(read.func.name, read.type, ("computed", i)) for i, read in enumerate(reads)
+    }
+    main = program.transform(
+        Transformer(on_expr=lambda e, _: computed[e][()] if e in computed else None)
+    )
+    outputs = tuple(Output(define(read.func.name, 0, read), ()) for read in reads)
+    known = [
+        r
+        for r in program.requirements
+        if not any(e.mask & MEMORY for e in (r.condition, *r.values))
+    ]
+    return main, replace(program, outputs=outputs, requirements=tuple(known))

@@ -1,0 +1,124 @@
+"""Decide which expressions are Funcs, so that placement can choose where each is computed."""
+
+from collections.abc import Sequence
+
+from ..ir.bounds import Intervals, as_clamp, demand, ranges_of
+from ..ir.expr import MEMORY, PURE_VARS, STATE, VARS, Expr
+from ..ir.func import PINNED, Box, Func, Kind, Write, state
+from ..ir.indexing import is_affine, is_view, unwrapped
+from ..ir.simplify import clamp, rebuild
+from ..ir.types import BOOL, Op
+from ..ir.walk import Rewriter, Transformer, funcs, inlined, is_gather, nodes, outline, reads_of
+from .costs import operation
+
+_WORTH_SHARING = 8
+_WORTH_HOISTING = 12
+_DEEPEST = 60  # for a scalar expression that every reader repeats
+
+
+def inline_trivial() -> Transformer:
+    """Inlines constants, scalar arithmetic and re-indexing, and merges Funcs that are equal."""
+    seen: dict[bytes, Func] = {}
+
+    def on_read(f: Func, component: int, index: tuple[Expr, ...]) -> Expr | None:
+        if f.kind is not Kind.MAP or f.attr is not None:
+            return None
+        value = f.values[0]
+        is_scalar = not value.mask & (VARS | MEMORY) and value.depth < _DEEPEST
+        if is_scalar or (is_view(f) and all(map(_is_linear, value.args))):
+            return inlined(f, index)
+        return None
+
+    def on_func(old: Func, new: Func) -> Func:
+        if new.kind is Kind.MAP and new.attr not in (None, PINNED):
+            new = new.replace(attr=None)
+        if (
+            new.kind is Kind.MAP
+            and new.attr is PINNED
+            and unwrapped(new.replace(attr=None)).is_input
+        ):
+            new = new.replace(attr=None)
+        return seen.setdefault(new.digest, new)
+
+    return Transformer(on_read=on_read, on_func=on_func)
+
+
+def _is_linear(index: Expr) -> bool:
+    return is_affine(index) and all(a.op is Op.VAR or a.is_uniform for a in index.form[0])
+
+
+def clamp_gathers(outputs: Sequence[tuple[Func, Box]]) -> list[Func]:
+    """Clamp each index that comes from data to its bounds, which NaN would otherwise escape."""
+    boxes = demand(outputs)
+    done: dict[Func, Func] = {}
+    for f in funcs(f for f, _ in outputs):
+        bounds = Intervals(ranges_of(boxes.get(f, ()), f.domain))
+
+        def safe(old: Expr, new: Expr, bounds: Intervals = bounds) -> Expr:
+            parts = as_clamp(old)
+            if not is_gather(old) or (parts and None not in parts):
+                return new
+            return clamp(new, *map(relink, bounds.bounded(old)))
+
+        def rule(e: Expr, args: tuple[Expr, ...]) -> Expr | None:
+            if e.op is Op.READ:
+                return done[e.func].read(list(map(safe, e.args, args)), e.attr[1])
+            return state(e.type, list(map(safe, e.args, args)), e.attr) if e.op is Op.SELF else None
+
+        relink = Rewriter(rule)
+        new = f.map_exprs(relink)
+        writes = (
+            Write(tuple(map(safe, was.index, now.index)), now.values)
+            for was, now in zip(f.writes, new.writes, strict=True)
+        )
+        done[f] = new.replace(writes=tuple(writes))
+    return [done[f] for f, _ in outputs]
+
+
+def share_work(outputs: Sequence[Func], lanes: int) -> list[Func]:
+    """Outline what several Funcs compute alike, and what a reduction repeats for every point."""
+    order = funcs(outputs)
+    users: dict[Expr, int] = {}
+    name: dict[Expr, str] = {}
+    tops = set()
+    for i, f in enumerate(order):
+        for e in f.exprs:
+            users[e] = users.get(e, 0) | 1 << i
+            name.setdefault(e, f.name)
+            tops.add((e, 1 << i))
+    everything = nodes(users)
+    for e in reversed(everything):
+        for arg in e.args:
+            users[arg] = users.get(arg, 0) | users[e]
+            name[arg] = name[e]
+    indices = [i for f in order for read in reads_of(f) for i in read.args]
+    in_index = set(nodes([*indices, *(i for f in order for w in f.writes for i in w.index)]))
+
+    cost: dict[Expr, float] = {}
+    for e in everything:
+        own = 2 * lanes if e.op is Op.READ and any(map(is_gather, e.args)) else e.op is Op.READ
+        cost[e] = min(own + operation(e, lanes) + sum(cost[arg] for arg in e.args), 1e6)
+
+    def can_outline(e: Expr) -> bool:
+        if e.mask & STATE or not e.mask & VARS or e.type == BOOL:
+            return False
+        return e not in in_index or (
+            is_gather(e) and (e.type.is_float or None not in Intervals({})(e))
+        )
+
+    chosen = {e for e, bit in tops if users[e] != bit and cost[e] >= _WORTH_SHARING}
+    for e in everything:
+        for arg in e.args:
+            is_shared = users[arg] != users[e] and cost[arg] >= _WORTH_SHARING
+            is_repeated = e.mask & PURE_VARS and not arg.mask & PURE_VARS
+            if is_shared or (is_repeated and cost[arg] >= _WORTH_HOISTING):
+                chosen.add(arg)
+
+    def on_expr(e: Expr, args: tuple[Expr, ...]) -> Expr | None:
+        if e not in chosen or not can_outline(e):
+            return None
+        new = sharer.done[e.func].read(args, e.attr[1]) if e.op is Op.READ else rebuild(e, args)
+        return outline(f"{name[e]}_shared", new)
+
+    sharer = Transformer(on_expr=on_expr)
+    return [sharer.func(f) for f in outputs]

@@ -1,0 +1,98 @@
+"""Unroll short reductions, and give each channel of a Func a Func of its own.
+
+`sum(a[x, y, r], r < 3)` becomes `a_0[x, y] + a_1[x, y] + a_2[x, y]`. Selections by channel then
+fold away, and work that the channels share is found by interning.
+"""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+from ..ir.expr import Expr, const, rvar, var
+from ..ir.func import Func, Kind, Write, define, extent, state
+from ..ir.simplify import apply
+from ..ir.types import Op
+from ..ir.walk import Rewriter, funcs, reads_of, substitution
+
+SHORT = 4
+_MOST_STEPS = 27
+_MOST_PARTS = 48
+
+Fixed = tuple[tuple[int, int], ...]  # (dimension, its value)
+
+
+def split_channels(outputs: Sequence[Func]) -> list[Func]:
+    wanted: dict[Func, dict[tuple[Expr, ...], None]] = defaultdict(dict)
+    for f in outputs:
+        wanted[f][f.here.args] = None
+    order = funcs(outputs)
+    dims: dict[Func, list[int]] = {}
+    parts: dict[Func, dict[Fixed, Func]] = {}
+
+    def fixed(f: Func, index: Sequence[Expr]) -> Fixed:
+        return tuple((d, index[d].attr) for d in dims[f])
+
+    for f in reversed(order):
+        dims[f] = [
+            d
+            for d in range(0 if f.is_input else f.rank)
+            if f.is_pure(d) and all(index[d].op is Op.CONST for index in wanted[f])
+        ]
+        while len({fixed(f, index) for index in wanted[f]}) > _MOST_PARTS:
+            dims[f].pop(0)
+        keys = dict.fromkeys(fixed(f, index) for index in wanted[f])
+        whole = _unrolled(f) if keys else f
+        parts[f] = {key: _part(whole, key) for key in keys}
+        for read in (read for part in parts[f].values() for read in reads_of(part)):
+            wanted[read.func][read.args] = None
+
+    def relink(e: Expr, args: tuple[Expr, ...]) -> Expr | None:
+        if e.op is not Op.READ:
+            return None
+        rest = [i for d, i in enumerate(args) if d not in dims[e.func]]
+        return parts[e.func][fixed(e.func, e.args)].read(rest, e.attr[1])
+
+    rewriter = Rewriter(relink)
+    for f in order:
+        parts[f] = {key: part.map_exprs(rewriter) for key, part in parts[f].items()}
+    return [parts[f][()] for f in outputs]
+
+
+def _part(f: Func, fixed: Fixed) -> Func:
+    if not fixed:
+        return f
+    kept = [d for d in range(f.rank) if d not in dict(fixed)]
+    mapping = {var(d): const(value) for d, value in fixed}
+    mapping |= {var(d): var(new) for new, d in enumerate(kept)}
+
+    def rule(e: Expr, args: tuple[Expr, ...]) -> Expr | None:
+        return state(e.type, [args[d] for d in kept], e.attr) if e.op is Op.SELF else mapping.get(e)
+
+    new = f.map_exprs(Rewriter(rule))
+    writes = tuple(Write(tuple(index[d] for d in kept), values) for index, values in new.writes)
+    name = f.name + "".join(f".{value}" for _, value in fixed)
+    return new.replace(name=name, rank=len(kept), writes=writes)
+
+
+def _unrolled(f: Func) -> Func:
+    if f.kind is not Kind.FOLD:
+        return f
+    steps: dict[int, list[Expr]] = {}
+    for d, ends in reversed(list(enumerate(f.domain))):
+        count = extent(ends)
+        so_far = math.prod(map(len, steps.values())) * len(f.writes)
+        if count.op is Op.CONST and 0 < count.attr <= min(SHORT, _MOST_STEPS // so_far):
+            steps[d] = [ends[0] + i for i in range(count.attr)]
+    kept = [d for d in range(len(f.domain)) if d not in steps]
+    values: dict[tuple[Expr, ...], Expr] = {}
+    for point in itertools.product(*steps.values()):
+        mapping = {rvar(d): i for d, i in zip(steps, point, strict=True)}
+        change = substitution(mapping | {rvar(d): rvar(new) for new, d in enumerate(kept)})
+        for write in f.writes:
+            index, value = tuple(map(change, write.index)), change(write.values[0])
+            values[index] = apply(f.attr, values[index], value) if index in values else value
+    if not kept and not f.scatters:
+        return define(f.name, f.rank, apply(f.attr, f.values[0], *values.values()))
+    writes = tuple(Write(index, (value,)) for index, value in values.items())
+    return f.replace(domain=tuple(f.domain[d] for d in kept), writes=writes)

@@ -1,0 +1,196 @@
+"""How large a kernel's tiles are, and the box of each stage for the whole image and for one tile."""
+
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from ..ir.bounds import Intervals, grown, hull, ranges_of
+from ..ir.expr import ONE, Expr, node
+from ..ir.func import Box, Func, Range, extent
+from ..ir.nominal import is_long, nominal_extent
+from ..ir.simplify import clamp, maximum, minimum, select, within
+from ..ir.types import I32, Op
+from ..ir.walk import reads_of
+from .costs import Machine
+from .stages import Kernel, Stage
+
+_CACHE = 400_000  # bytes of a core's own cache that a tile can count on
+_ROW = 40  # the cost of starting a row
+_STREAM = 500  # and of starting one in memory, before the prefetcher has caught up
+
+
+@dataclass
+class Body:
+    """A stage with its inlining done."""
+
+    stage: Stage
+    funcs: list[Func]
+    width: int
+    period: int  # its box starts and ends on multiples of this, along the vector
+    whole: Box = ()
+    box: Box = ()
+    domain: Box = ()
+
+
+def tile_coordinate(axis: int) -> Expr:
+    return node(Op.TILE, I32, (), axis)
+
+
+def _opaque(ends: Range) -> Range:
+    """Keeps expressions for sizes from growing, stage after stage, in the simplifier's hands."""
+    count = extent(ends)
+    low, high = (node(Op.OPAQUE, I32, (e,)) if e.depth > 2 else e for e in ends)
+    return low, low + count - 1 if count.op is Op.CONST else high
+
+
+def choose_tile(kernel: Kernel, machine: Machine) -> list[int]:
+    """The sides that best trade the halos computed twice against fitting in the cache."""
+
+    def cost(scales: Sequence[float]) -> float:
+        work = held = 0.0
+        for stage in kernel.stages:
+            ranges = [*stage.lead.domain, *stage.whole] if stage.is_sink else list(stage.whole)
+            spans = [*stage.domain, *stage.tile] if stage.is_sink else stage.tile
+            sides = [
+                (b - a + 1, nominal_extent(e)) for (a, b), e in zip(spans, ranges, strict=True)
+            ]
+            split = [(side, full) for side, full in sides if side < 0.9 * full]
+            tiled = [(n, s) for n, s in zip(kernel.counts, scales, strict=False) if n > 1]
+            growth = [
+                max(side + (scale - 1) * min(side, full / count), 1) / side
+                for (side, full), (count, scale) in zip(split, tiled, strict=False)
+            ]
+            volume = math.prod(b - a + 1 for a, b in stage.tile) * math.prod(growth)
+            size = volume * sum(t.bits / 8 for f in stage.funcs for t in f.types)
+            held += 0 if stage.is_sink else size
+            rows = math.prod(side for side, _ in split[1:]) * math.prod(growth[1:])
+            work += stage.work * math.prod(growth) + rows * (
+                _STREAM if stage.is_sink else _ROW
+            ) * len(stage.funcs)
+        return (
+            (work + 2000)
+            / math.prod(scales)
+            * (1 + 0.25 * min(held / _CACHE, 4 + held / _CACHE / 8))
+        )
+
+    sides = [n // count for n, count in zip(kernel.extents, kernel.counts, strict=True)]
+    choices = (
+        [(0.5, 1, 2, 4, 8), (0.25, 0.5, 1, 2)] if len(sides) > 1 else [(0.25, 1, 2, 8, 64, 512)]
+    )
+    if len(sides) == 1:  # A row of a larger thing stays short; a flat array gets long tiles.
+        is_flat = all(sum(map(is_long, (*s.whole, *s.lead.domain))) <= 1 for s in kernel.stages)
+        choices = [(256,) if is_flat else (0.5, 1, 2, 4)]
+    best = min(itertools.product(*choices[: len(sides)]), key=cost)
+    scales = [*(s * t for s, t in zip(best, machine.tile_scale, strict=False)), *[1] * len(sides)]
+    return [max(1, int(side * scale)) for side, scale in zip(sides, scales, strict=False)]
+
+
+def _fitted(body: Body, ends: Range, limit: Range | None) -> Range:
+    """At least one vector long, and in whole periods, without leaving `limit`."""
+    low, high = ends
+    low = low // body.period * body.period
+    if limit is not None:
+        low = minimum(low, limit[1] - body.width + 1)
+    return low, maximum(high // body.period * body.period + body.period - 1, low + body.width - 1)
+
+
+def _size(body: Body, box: Box, domain: Box, is_whole: bool) -> None:
+    """Settle the box and the domain that `body` runs over, given what is asked of it."""
+    stage, v = body.stage, body.stage.vector
+    sides, steps = list(box), list(domain)
+    if v is not None and v.op is Op.VAR and (body.width > 1 or body.period > 1):
+        sides[v.attr] = _fitted(body, sides[v.attr], None if is_whole else body.whole[v.attr])
+    clamps = {d: margin for d, margin in stage.margins.items() if margin.is_clamp}
+    if not clamps:
+        for f in body.funcs:
+            sides = list(grown(f, tuple(sides), domain))
+    sides = list(map(_opaque, sides))
+    for d, (r, low, high, _) in clamps.items():
+        # Only a tile that holds an edge takes in the margin beyond it.
+        (first, last), (start, end) = sides[d], domain[r.attr]
+        steps[r.attr] = (
+            select(within(low, first, last), start, maximum(maximum(first, low), start)),
+            select(within(high, first, last), end, minimum(minimum(last, high), end)),
+        )
+    body.box, body.domain = tuple(sides), tuple(map(_opaque, steps))
+    if is_whole:
+        body.whole = body.box
+
+
+def _ranges(body: Body) -> dict[Expr, Range]:
+    ranges = ranges_of(body.box, body.domain)
+    for d, margin in body.stage.margins.items():
+        ranges[margin.variable] = hull((ranges[margin.variable],), (body.box[d],))[0]
+    v = body.stage.vector
+    if v is not None and v.op is Op.RVAR:  # The last vector is moved back to end with the domain.
+        low, high = ranges[v]
+        ranges[v] = minimum(low, high - body.width + 1), high
+    return ranges
+
+
+def propagate(
+    bodies: Sequence[Body],
+    kernel: Kernel,
+    of_sink: Callable[[Body], tuple[Box, Box]],
+    memory: dict[Func, Box] | None,
+) -> None:
+    """Size every stage from the sinks back. With `memory`, for the whole image, noting its reads."""
+    needs: dict[Stage, Box] = {}
+    for body in reversed(bodies):
+        stage = body.stage
+        if stage.is_sink:
+            _size(body, *of_sink(body), memory is not None)
+        else:
+            _size(body, needs[stage], stage.lead.domain, memory is not None)
+        bounds = Intervals(_ranges(body))
+        for read in dict.fromkeys(read for f in body.funcs for read in reads_of(f)):
+            home = kernel.homes.get(read.func)
+            if home is None and memory is None:
+                continue
+            box = tuple(bounds.bounded(i, stage.lead.name, read.func.name) for i in read.args)
+            if home is not None:
+                needs[home] = hull(needs.get(home), box)
+            elif memory is not None:
+                memory[read.func] = hull(memory.get(read.func), box)
+
+
+def _axis(body: Body, v: Expr) -> tuple[Range, int]:
+    """A tiled variable's range, and the block that tiles divide it in."""
+    ends = body.whole[v.attr] if v.op is Op.VAR else body.stage.lead.domain[v.attr]
+    return ends, math.lcm(body.width, body.period) if v is body.stage.vector else 1
+
+
+def tile_counts(sinks: Sequence[Body], bodies: Sequence[Body], tile: Sequence[int]) -> list[Expr]:
+    # A window whose size is known only at run time gets tiles a few times as large.
+    reach = ONE
+    for body in bodies if len(bodies) > len(sinks) else ():
+        for ends in (
+            body.stage.lead.domain if body.stage.is_pure and body.stage.vector is not None else ()
+        ):
+            if not is_long(ends) and extent(ends).op is not Op.CONST:
+                reach = maximum(reach, 3 * extent(ends))
+    counts = []
+    for axis, side in enumerate(tile):
+        length = maximum(reach, side) if axis < 2 else ONE * side
+        divided = [_axis(body, (body.stage.axes or [])[axis]) for body in sinks]
+        count = (extent(divided[0][0]) + length - 1) // length
+        for ends, block in divided:
+            count = minimum(count, extent(ends) // block)
+        counts.append(node(Op.OPAQUE, I32, (clamp(count, 1, 1 << 30),)))
+    return counts
+
+
+def piece(body: Body, counts: Sequence[Expr], tasks: Mapping[Func, Expr]) -> tuple[Box, Box]:
+    """The box and the domain of one tile of a sink."""
+    box, domain = list(body.whole), list(body.stage.lead.domain)
+    for axis, (v, count) in enumerate(zip(body.stage.axes or [], counts, strict=True)):
+        (low, high), block = _axis(body, v)
+        blocks, i = extent((low, high)) // block, tile_coordinate(axis)
+        last = select(i + 1 < count, low + (i + 1) * blocks // count * block - 1, high)
+        (box if v.op is Op.VAR else domain)[v.attr] = _opaque(
+            (low + i * blocks // count * block, last)
+        )
+    if body.stage.lead in tasks:
+        box[-1] = tile_coordinate(-1), tile_coordinate(-1)
+    return tuple(box), tuple(domain)

@@ -1,0 +1,56 @@
+"""The machine that kernels are compiled for."""
+
+import os
+import platform
+from dataclasses import dataclass
+from functools import cache
+
+from numpy._core._multiarray_umath import __cpu_features__
+
+# From the most capable down: Halide's features, NumPy's names for them, and float32 lanes.
+_X86_LEVELS = (
+    ("-avx512_skylake-avx512-avx2-avx-f16c-fma-sse41", ("AVX512_SKX",), 16),
+    ("-avx2-avx-f16c-fma-sse41", ("AVX2", "FMA3", "F16C"), 8),
+    ("-sse41", ("SSE41",), 4),
+    ("", (), 4),
+)
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str  # as Halide spells it
+    lanes: int
+    device: str | None = None  # "cuda" or "opencl"
+
+    def with_large_buffers(self) -> "Target":
+        return Target(f"{self.name}-large_buffers", self.lanes, self.device)
+
+
+@cache
+def host_targets() -> tuple[Target, ...]:
+    """The targets whose code this CPU can run, best first."""
+    system = {"Darwin": "osx"}.get(platform.system(), platform.system().lower())
+    if platform.machine() not in ("x86_64", "AMD64"):
+        return (Target(f"arm-64-{system}", 4),)
+    return tuple(
+        Target(f"x86-64-{system}{features}", lanes)
+        for features, needs, lanes in _X86_LEVELS
+        if all(__cpu_features__[need] for need in needs)
+    )
+
+
+@cache
+def named_target(name: str) -> Target:
+    from .backend.generators import resolve_target
+
+    return Target(*resolve_target(name))
+
+
+def chosen_target() -> Target | None:
+    """The target that HL_JIT_TARGET asks for, if it is set."""
+    name = os.environ.get("HL_JIT_TARGET")
+    return named_target(name) if name else None
+
+
+def available_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,208 @@
+"""NumPy's functions on traced values."""
+
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from ..ir.types import Op
+from . import arrays, views
+from .values import FLOAT64, Traced, lift, unsupported
+
+_PYTHON_TYPES = {"f": float, "i": int, "b": np.dtype(bool)}
+
+
+def _kind(x: Traced) -> Any:
+    """What NumPy's promotion rules see: a Python number has a kind, but no width."""
+    return _PYTHON_TYPES[x.dtype.kind] if x.is_weak and not x.ndim else x.dtype
+
+
+def _converted(x: Traced, dtype: np.dtype) -> Traced:
+    result = arrays.astype(x, dtype)
+    result.is_weak = x.is_weak
+    return result
+
+
+def _whole_power(x: Traced, n: int) -> Traced:
+    if n < 0:
+        return 1.0 / _whole_power(x, -n)
+    if n < 2:
+        return x if n else x * 0 + 1
+    half = np.square(_whole_power(x, n // 2))
+    return half * x if n % 2 else half  # type: ignore[return-value]
+
+
+def call_ufunc(ufunc: np.ufunc, args: Sequence[Any]) -> Traced:
+    name = ufunc.__name__
+    if name == "matmul":
+        return _matmul(*args)
+    if name not in arrays.ELEMENTWISE:
+        raise unsupported(f"np.{name}")
+    operands = [lift(arg) for arg in args]
+    if name == "power" and type(args[1]) is int and abs(args[1]) <= 64:
+        return _whole_power(operands[0], args[1])
+    *types, dtype = ufunc.resolve_dtypes((*map(_kind, operands), None))
+    return arrays.elementwise(name, list(map(_converted, operands, types)), dtype)
+
+
+def _where(condition: Any, x: Any, y: Any) -> Traced:
+    x, y = lift(x), lift(y)
+    dtype = np.maximum.resolve_dtypes((_kind(x), _kind(y), None))[-1]
+    return arrays.elementwise(
+        "where", [lift(condition), _converted(x, dtype), _converted(y, dtype)], dtype
+    )
+
+
+def _reducer(op: Op) -> Callable[..., Traced]:
+    def reduced(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Traced:
+        x = lift(a)
+        if dtype is None and op is Op.ADD and x.dtype.kind != "f":
+            dtype = np.sum(np.zeros(1, x.dtype)).dtype
+        axes = arrays.reduced_axes(x, axis)
+        result = arrays.reduction(op, x if dtype is None else x.astype(dtype), axes)
+        return views.expand_dims(result, axes) if keepdims and axes else result
+
+    return reduced
+
+
+_sum = _reducer(Op.ADD)
+
+
+def _mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Traced:
+    x = lift(a)
+    dtype = dtype or (x.dtype if x.dtype.kind == "f" else FLOAT64)
+    count = math.prod(x.shape[axis] for axis in arrays.reduced_axes(x, axis))
+    return _sum(x, axis, dtype, keepdims=keepdims) * (1 / count)
+
+
+def _var(a: Any, axis: Any = None, *, keepdims: bool = False) -> Traced:
+    return _mean((a - _mean(a, axis, keepdims=True)) ** 2, axis, keepdims=keepdims)
+
+
+def _matmul(a: Any, b: Any) -> Traced:
+    a, b = lift(a), lift(b)
+    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
+        raise ValueError(f"cannot multiply matrices of shapes {a.shape} and {b.shape}")
+    if b.ndim == 1:
+        return _sum(a * b, -1)
+    return _sum(a[..., None] * (b if a.ndim == 1 else b[..., None, :, :]), -2)
+
+
+def _dot(a: Any, b: Any) -> Traced:
+    if lift(b).ndim > 2:
+        raise unsupported("np.dot with more than two axes", "Use `@`. ")
+    return _matmul(a, b) if lift(a).ndim and lift(b).ndim else lift(a) * b
+
+
+def _clip(
+    a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
+) -> Traced:
+    for limit, keep in (
+        (a_min, np.maximum),
+        (min, np.maximum),
+        (a_max, np.minimum),
+        (max, np.minimum),
+    ):
+        a = a if limit is None else keep(a, limit)
+    return a
+
+
+def _along(a: Traced, axes: Any, key: Any) -> Traced:
+    chosen = arrays.reduced_axes(a, axes)
+    return a[tuple(key if axis in chosen else slice(None) for axis in range(a.ndim))]
+
+
+def _squeeze(a: Traced, axis: Any = None) -> Traced:
+    axes = [i for i, n in enumerate(a.shape) if n == 1] if axis is None else axis
+    if any(a.shape[i] != 1 for i in arrays.reduced_axes(a, axes)):
+        raise ValueError(f"axis {axis} of shape {a.shape} is longer than 1")
+    return _along(a, axes, 0)
+
+
+def _moveaxis(a: Traced, source: Any, destination: Any) -> Traced:
+    sources, targets = (normalize_axis_tuple(axes, a.ndim) for axes in (source, destination))
+    order = [axis for axis in range(a.ndim) if axis not in sources]
+    for target, axis in sorted(zip(targets, sources, strict=True)):
+        order.insert(target, axis)
+    return views.transpose(a, order)
+
+
+def _swapaxes(a: Traced, axis1: int, axis2: int) -> Traced:
+    order = list(range(a.ndim))
+    order[axis1], order[axis2] = order[axis2], order[axis1]
+    return views.transpose(a, order)
+
+
+def _diff(a: Traced, n: int = 1, axis: int = -1) -> Traced:
+    for _ in range(n):
+        a = _along(a, axis, slice(1, None)) - _along(a, axis, slice(None, -1))
+    return a
+
+
+def _full_like(a: Traced, fill_value: Any, dtype: Any = None) -> Traced:
+    return arrays.elementwise(
+        "where", [lift(True), lift(fill_value).astype(a.dtype), a], a.dtype
+    ).astype(dtype or a.dtype)
+
+
+def _vdot(a: Any, b: Any) -> Traced:
+    a, b = lift(a), lift(b)
+    return _sum(a * b if a.shape == b.shape else a.ravel() * b.ravel())
+
+
+def _round(a: Traced, decimals: int = 0) -> Any:
+    return np.rint(a * 10.0**decimals) / 10.0**decimals if decimals else np.rint(a)
+
+
+FUNCTIONS: dict[Callable, Callable[..., Any]] = {
+    np.where: _where,
+    np.clip: _clip,
+    np.round: _round,
+    np.sum: _sum,
+    np.mean: _mean,
+    np.var: _var,
+    np.std: lambda a, axis=None, *, keepdims=False: np.sqrt(_var(a, axis, keepdims=keepdims)),
+    **dict.fromkeys((np.max, np.amax), _reducer(Op.MAX)),
+    **dict.fromkeys((np.min, np.amin), _reducer(Op.MIN)),
+    np.dot: _dot,
+    np.vdot: _vdot,
+    np.linalg.norm: lambda x, *, axis=None, keepdims=False: np.sqrt(
+        _sum(x * x, axis, keepdims=keepdims)
+    ),
+    np.stack: lambda arrays, axis=0: views.stack(list(arrays), axis),
+    np.concatenate: lambda arrays, axis=0: views.concatenate(list(arrays), axis),
+    np.transpose: views.transpose,
+    np.reshape: views.reshape,
+    np.ravel: lambda a: views.reshape(a, -1),
+    np.broadcast_to: views.broadcast_to,
+    np.expand_dims: views.expand_dims,
+    np.squeeze: _squeeze,
+    np.moveaxis: _moveaxis,
+    np.swapaxes: _swapaxes,
+    np.flip: lambda m, axis=None: _along(m, axis, slice(None, None, -1)),
+    np.diff: _diff,
+    np.full_like: _full_like,
+    np.zeros_like: lambda a, dtype=None: _full_like(a, 0, dtype),
+    np.ones_like: lambda a, dtype=None: _full_like(a, 1, dtype),
+    np.astype: arrays.astype,
+    np.copy: lambda a: a,
+    np.shape: lambda a: a.shape,
+    np.ndim: lambda a: a.ndim,
+    np.size: lambda a: a.size,
+}
+
+
+def call(function: Callable, args: Sequence[Any], options: dict[str, Any]) -> Any:
+    if function not in FUNCTIONS:
+        raise unsupported(f"np.{function.__name__}")
+    try:
+        return FUNCTIONS[function](*args, **options)
+    except TypeError:
+        try:
+            inspect.signature(FUNCTIONS[function]).bind(*args, **options)
+        except TypeError as error:
+            raise unsupported(f"np.{function.__name__} with these arguments ({error})") from None
+        raise

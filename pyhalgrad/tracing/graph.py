@@ -1,0 +1,193 @@
+"""A recorded graph: finding its compiled program, and running it."""
+
+import array
+import contextlib
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..errors import ZeroGradientWarning
+from ..runtime import buffers, programs
+from ..runtime.executable import Executable, NeedsLargeBuffersError, Tape
+from ..target import Target, chosen_target, host_targets
+from .lowering import Lowering, Step, Structure
+from .values import FLOAT32, FLOAT64, Traced
+
+if TYPE_CHECKING:
+    from ..schedule.costs import Machine
+    from ..schedule.plan import Plan
+
+
+class _Recording(threading.local):
+    structures: list[Structure] | None = None
+
+
+_recording = _Recording()
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[Structure]]:
+    """Collect the programs that calls would run, instead of running them. The calls give zeros."""
+    _recording.structures = []
+    try:
+        yield _recording.structures
+    finally:
+        _recording.structures = None
+
+
+def is_recording() -> bool:
+    return _recording.structures is not None
+
+
+def structure_key(structure: Structure) -> str:
+    steps = [
+        (getattr(s.rule, "__name__", None), *s[1:4], s.dtype.str, s.links) for s in structure.steps
+    ]
+    return repr((steps, *structure[1:]))
+
+
+def plan_for(
+    structure: Structure, target: Target, machine: "Machine | None" = None
+) -> tuple["Plan", dict[str, Any]]:
+    """The cheaper plan, where scalars' gradients could be taken in either mode."""
+    from ..schedule.costs import Machine
+    from ..schedule.planner import make_plan
+
+    machine = machine or Machine(target.lanes, target.device is not None)
+    lowering = Lowering(structure)
+    with programs.compiler_lock:
+        plan = make_plan(lowering.run(), machine)
+        if lowering.has_choice:
+            forward = make_plan(Lowering(structure, scalars_forward=True).run(), machine)
+            plan = min(plan, forward, key=lambda p: p.cost)
+    return plan, {"sizes": lowering.sizes, "warnings": lowering.warnings}
+
+
+@lru_cache(maxsize=4096)
+def executable_for(structure: Structure, target: Target | None) -> Executable:
+    """With no target: for this CPU, and prebuilt if possible."""
+    key = structure_key(structure)
+    prebuilt = programs.find_prebuilt(key, host_targets()) if target is None else None
+    return prebuilt or programs.load(
+        key, lambda t: plan_for(structure, t), target or host_targets()[0]
+    )
+
+
+class Graph:
+    """All that `outputs` depend on. `later` are further outputs, which phase 1 computes."""
+
+    def __init__(
+        self, outputs: Sequence[Traced], later: Sequence[Traced] = (), in_float64: bool = False
+    ) -> None:
+        self.outputs = [*outputs, *later]
+        self.nodes: list[Traced] = []
+        number: dict[int, int] = {}
+        steps = []
+        stack = self.outputs[::-1]
+        while stack:
+            node = stack[-1]
+            if id(node) in number:
+                stack.pop()
+            elif pending := [i for i in node.inputs if id(i) not in number]:
+                stack += pending[::-1]
+            else:
+                number[id(node)] = len(steps)
+                self.nodes.append(node)
+                inputs = tuple([number[id(i)] for i in node.inputs])
+                steps.append(
+                    Step(node.rule, node.params, inputs, len(node.shape), node.dtype, node.links)
+                )
+        self.leaves = [node for node in self.nodes if node.rule is None]
+        numbers = tuple([number[id(node)] for node in self.outputs])
+        self.structure = Structure(tuple(steps), numbers, len(outputs), in_float64)
+
+    @property
+    def is_foreign(self) -> bool:
+        return not all(isinstance(leaf.data, float | np.ndarray) for leaf in self.leaves)
+
+    def replay(self, leaves: Sequence[Traced]) -> list[Traced]:
+        """The outputs, recorded again on other values of the leaves' shapes and types."""
+        new = {id(old): leaf for old, leaf in zip(self.leaves, leaves, strict=True)}
+        for node in self.nodes:
+            if node.rule is not None:
+                inputs = [new[id(i)] for i in node.inputs]
+                new[id(node)] = Traced(
+                    node.rule, node.params, inputs, node.shape, node.dtype, node.links
+                )
+                new[id(node)].label = node.label
+        return [new[id(node)] for node in self.outputs]
+
+    def sizes(self, executable: Executable) -> array.array:
+        return array.array("q", [self.nodes[i].shape[axis] for i, axis in executable.info["sizes"]])
+
+    def result_types(self, phase: int) -> list[tuple[tuple[int, ...], np.dtype]]:
+        split, widen = self.structure.first_later, self.structure.in_float64
+        return [
+            (node.shape, FLOAT64 if widen and node.dtype == FLOAT32 else node.dtype)
+            for node in (self.outputs[split:] if phase else self.outputs[:split])
+        ]
+
+    def warn(self, executable: Executable) -> None:
+        if lost := executable.info["warnings"]:
+            labels = [self.nodes[step].label for step, _ in lost]
+            places = (
+                f"'{label.name}' (in '{where}')"
+                for label, (_, where) in zip(labels, lost, strict=True)
+            )
+            message = (
+                f"the gradient is zero for {', '.join(dict.fromkeys(places))}, which reaches the output only "
+                "through rounding or comparisons. To differentiate through the rounding of pixel "
+                "values, pass relax=True to phg.operator."
+            )
+            warnings.warn(
+                ZeroGradientWarning(message, tuple(label.key for label in labels)), stacklevel=4
+            )
+
+    def run(self) -> list[Any]:
+        if self.is_foreign:
+            from .. import frameworks
+
+            return frameworks.run(self)
+        return Call(self).run([leaf.data for leaf in self.leaves])
+
+
+class Call:
+    """A graph's program, bound to its sizes, for NumPy arrays. It keeps what a pullback needs."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.structure, self.results = (
+            graph.structure,
+            [graph.result_types(0), graph.result_types(1)],
+        )
+        self.tape: Tape | None = None
+        self.executable: Executable | None = None
+        if _recording.structures is not None:
+            _recording.structures.append(graph.structure)
+            return
+        self.target = chosen_target()
+        self.executable = executable_for(self.structure, self.target)
+        self.sizes = graph.sizes(self.executable)
+        graph.warn(self.executable)
+
+    def run(self, inputs: Sequence[Any], phase: int = 0) -> list[Any]:
+        """Inputs that only the other phase reads may be anything."""
+        if self.executable is None:
+            return [np.zeros(*result)[()] for result in self.results[phase]]
+        outputs = [buffers.empty(*result) for result in self.results[phase]]
+        args = [x if type(x) is float else buffers.dense(x) for x in inputs]
+        args += [0] * (phase * len(self.results[0])) + outputs
+        if self.results[1] and not phase:
+            self.tape = Tape(self.executable)
+        try:
+            self.executable(args, self.sizes, self.tape, phase)
+        except NeedsLargeBuffersError:
+            large = (self.target or host_targets()[0]).with_large_buffers()
+            self.executable = executable_for(self.structure, large)
+            if phase:
+                self.run(inputs)
+            return self.run(inputs, phase)
+        return [output if output.ndim else output[()] for output in outputs]

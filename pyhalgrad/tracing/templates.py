@@ -1,0 +1,195 @@
+"""A Halide pipeline as IR with blanks for its inputs and sizes, and the node that fills them in."""
+
+import re
+from collections.abc import Sequence
+from hashlib import blake2b
+from typing import NamedTuple
+
+from ..backend.approximations import recognise_approximations
+from ..backend.generators import Source
+from ..backend.read import read
+from ..ir import retype
+from ..ir.batch import batch
+from ..ir.bounds import demand
+from ..ir.expr import FALSE, ONE, ZERO, Expr, size, var, variables
+from ..ir.func import Func, Kind, array, box_of, define, scalar
+from ..ir.indexing import bound_gathers, outline_clamps
+from ..ir.program import Output, Program, Requirement, without_annotations
+from ..ir.simplify import cast, within
+from ..ir.types import F32, F64
+from ..ir.updates import classify_updates
+from ..ir.walk import Transformer, funcs
+from ..runtime.programs import compiler_lock
+from .lowering import Lowering, Step
+
+
+class Template:
+    """Equal pipelines make equal templates, in any process."""
+
+    def __init__(self, source: Source, relax: bool) -> None:
+        with compiler_lock:
+            self._read(source, relax)
+        everything = [*self.inputs, *funcs(output.func for output in self.program.outputs)]
+        names = " ".join(f.name for f in everything if not re.fullmatch(r"[fp]\d+(_\w+)?", f.name))
+        digests = [
+            f.digest for f in (*self.inputs, *(output.func for output in self.program.outputs))
+        ]
+        digests += [r.condition.digest for r in self.program.requirements]
+        header = f"{names} {self.program.strict}".encode()
+        self.fingerprint = blake2b(b"".join([header, *digests]), digest_size=16).hexdigest()
+
+    def __repr__(self) -> str:
+        return self.fingerprint
+
+    def __hash__(self) -> int:
+        return hash(self.fingerprint)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Template) and self.fingerprint == other.fingerprint
+
+    def _read(self, source: Source, relax: bool) -> None:
+        count = iter(range(1, 1 << 30))
+
+        def blanks(rank: int) -> list[Expr]:
+            return [size(-next(count)) for _ in range(rank)]
+
+        self.inputs = [
+            scalar(name, type, ("blank", i))
+            if rank is None
+            else array(name, type, blanks(rank), ("blank", i))
+            for i, (name, (type,), rank) in enumerate(source.inputs)
+        ]
+        extents = [blanks(port.rank or 0) for port in source.outputs]
+        pipeline = read(
+            source.data, dict(zip(source.halide_names, self.inputs, strict=True)), extents
+        )
+        self.inputs += pipeline.constants
+        self.constants = list(pipeline.constants.values())
+        owners = (*source.halide_names, *(port.name for port in source.outputs))
+        self.fixed_extents = [
+            {d: n for (name, d), n in pipeline.fixed_extents.items() if name == owner}
+            for owner in owners
+        ]
+        outputs = [
+            Output(f, tuple(e))
+            for parts, e in zip(pipeline.outputs, extents, strict=True)
+            for f in parts
+        ]
+        program = Program(0, tuple(outputs), tuple(pipeline.requirements), pipeline.strict)
+        program = program.transform(recognise_approximations()).transform(bound_gathers())
+        requirements = (*program.requirements, *_reads_stay_inside(source.name, program))
+        program = Program(0, program.outputs, requirements, program.strict)
+        if relax:
+            relaxed = retype.relax([output.func for output in program.outputs])
+            program = program.transform(relaxed)
+            self.inputs = [relaxed.func(f) for f in self.inputs]
+            real = (o._replace(func=_as_float(o.func)) for o in program.outputs)
+            program = Program(0, tuple(real), program.requirements, program.strict)
+        self.program = program.transform(classify_updates()).transform(outline_clamps())
+
+
+def _as_float(f: Func) -> Func:
+    return define(f.name, f.rank, cast(F32, f.here)) if f.type.kind in "iu" else f
+
+
+def _reads_stay_inside(operator: str, program: Program) -> list[Requirement]:
+    outputs = program.transform(without_annotations()).outputs
+    boxes = demand(((output.func, box_of(output.extents)) for output in outputs), slack=False)
+    requirements = []
+    for f, box in boxes.items():
+        is_unread = FALSE
+        for low, high in box:
+            is_unread |= high < low
+        for d, ((low, high), (_, last)) in enumerate(
+            zip(box, f.domain, strict=True) if f.kind is Kind.INPUT else ()
+        ):
+            parts = (
+                f"'{operator}' reads '{f.name}' from ",
+                " to ",
+                f" in its dimension {d}, whose extent is ",
+                ". Give that input a boundary condition, or the operator a smaller `shape`; and "
+                "check `channel_axis`, since without it f[x, y, c] is an array (C, H, W).",
+            )
+            holds = is_unread | ((low >= 0) & (high <= last))
+            requirements.append(Requirement(holds, parts, (low, high, last + 1)))
+    return requirements
+
+
+class Layout(NamedTuple):
+    """The NumPy axis of each Halide dimension, or None for one of extent 1; and of the batch."""
+
+    axes: tuple[int | None, ...]
+    batch: int | None = None
+
+    @property
+    def ndim(self) -> int:
+        return sum(axis is not None for axis in (*self.axes, self.batch))
+
+
+class Use(NamedTuple):
+    """How a template is called. The node's own axes are those of all the outputs, in a row."""
+
+    template: Template
+    in_float64: bool
+    inputs: tuple[Layout, ...]
+    outputs: tuple[Layout, ...]
+    ranges: tuple[tuple[int, str, float, float], ...]  # a scalar input, its name and its limits
+
+
+def _extents(layout: Layout, known: Sequence[Expr]) -> list[Expr]:
+    return [ONE if axis is None else known[axis] for axis in layout.axes]
+
+
+def apply_template(lowering: Lowering, step: Step, *given: Func) -> list[Func]:
+    use: Use = step.params
+    template, widen = use.template, use.in_float64 or lowering.structure.in_float64
+    known, batched, sizes = {}, {}, {}
+    for blank, f, layout, source in zip(
+        template.inputs, given, use.inputs, step.inputs, strict=True
+    ):
+        dims = [*layout.axes, layout.batch]
+        index = [var(dims.index(axis)) for axis in reversed(range(f.rank))]
+        value = cast(F64 if widen and blank.type == F32 else blank.type, f[index])
+        known[blank] = whole = define(blank.name, blank.rank + (layout.batch is not None), value)
+        if layout.batch is not None:
+            item = whole[(*variables(blank.rank), ZERO)]
+            known[blank] = define(blank.name, blank.rank, item, ("item", lowering.at, blank.attr))
+            batched[known[blank]] = whole
+        extents = _extents(layout, lowering.extents(source)[::-1])
+        sizes |= {
+            high + 1: n
+            for (_, high), n in zip(blank.domain, extents, strict=True)
+            if (high + 1).attr != n.attr
+        }
+    own, start = lowering.extents(lowering.at)[::-1], 0
+    for output, layout in zip(template.program.outputs, use.outputs, strict=True):
+        sizes |= zip(output.extents, _extents(layout, own[start:]), strict=True)
+        start += layout.ndim
+
+    fill = (
+        retype.promote(known, sizes)
+        if widen
+        else Transformer(on_expr=lambda e, _: sizes.get(e), known=known)
+    )
+    program = template.program.transform(fill)
+    for position, name, low, high in use.ranges:
+        value = given[position].here
+        parts = (f"'{name}' must be from {low:g} to {high:g}, not ", "")
+        if value.type.is_float:
+            limits = (value * 0 + limit for limit in (low, high))
+            lowering.requirements.append(Requirement(within(value, *limits), parts, (value,)))
+    lowering.requirements += program.requirements
+    lowering.strict |= program.strict
+    results = []
+    for f, layout in zip(
+        batch([o.func for o in program.outputs], batched), use.outputs, strict=True
+    ):
+        dims = [*layout.axes, layout.batch][: f.rank]
+        index = [ZERO if axis is None else var(layout.ndim - 1 - axis) for axis in dims]
+        results.append(define(f.name, layout.ndim, f[index]))
+    return results
+
+
+def take_output(lowering: Lowering, step: Step, parts: Sequence[Func]) -> Func:
+    f = parts[step.params]
+    return define(f.name, f.rank, cast(lowering.type(step.dtype), f.here))

@@ -1,0 +1,262 @@
+"""Function transforms, with JAX's signatures."""
+
+import functools
+import inspect
+import math
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from .errors import NotDifferentiableError
+from .runtime import buffers
+from .tracing import trees, views
+from .tracing.arrays import scale_to_unit
+from .tracing.derivatives import Label, mark, on_basis, placeholder, pull_back, push_forward
+from .tracing.graph import Call, Graph
+from .tracing.values import Traced, is_foreign, leaf, lift, traced, tracing
+
+Argnums = int | Sequence[int]
+
+
+def finish(tree: Any) -> Any:
+    """The outermost transform computes its traced results, all in one call."""
+    pending = [x for x in trees.leaves(tree) if isinstance(x, Traced)]
+    if tracing.depth or not pending:
+        return tree
+    values = iter(Graph(pending).run())
+    return trees.map_leaves(lambda x: next(values) if isinstance(x, Traced) else x, tree)
+
+
+class _Label(Label):
+    """Works out an argument's name only if a message needs it."""
+
+    def __new__(cls, f: Callable, path: tuple) -> "_Label":
+        self = super().__new__(cls, path[-1], "")
+        self.source = f, path
+        return self
+
+    source: tuple[Callable, tuple]
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return argument_name(*self.source)
+
+
+def argument_name(f: Callable, path: tuple) -> str:
+    if isinstance(path[-1], str):
+        return path[-1]
+    try:
+        kinds = inspect.signature(f).parameters.values()
+    except ValueError:
+        kinds = ()  # type: ignore[assignment]
+    names = [p.name for p in kinds if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    name = names[path[0]] if path[0] < len(names) else f"argument {path[0]}"
+    return name + "".join(f"[{key!r}]" for key in path[1:])
+
+
+class _Trace:
+    """`f`, called with some of its arguments marked for differentiation."""
+
+    def __init__(
+        self,
+        f: Callable,
+        args: Sequence[Any],
+        argnums: Argnums,
+        named: dict[str, Any],
+        has_aux: bool = False,
+    ) -> None:
+        numbers = [argnums] if isinstance(argnums, int) else list(argnums)
+        if not all(-len(args) <= i < len(args) for i in numbers) or len(
+            {i % len(args) for i in numbers}
+        ) < len(numbers):
+            raise ValueError(
+                f"argnums={argnums} must name distinct ones of the {len(args)} positional arguments"
+            )
+        self.primals = (
+            args[argnums] if isinstance(argnums, int) else tuple(args[i] for i in numbers)
+        )
+        self.marks: list[Traced] = []
+        given = list(args)
+        with traced(order=1):
+            for i in (i % len(args) for i in numbers):
+                found = [
+                    mark(lift(x, f"argument {i}"), _Label(f, path))
+                    for path, x in trees.paths(args[i], (i,))
+                ]
+                self.marks += [m for m, _ in found]
+                given[i] = trees.with_leaves(args[i], (x for _, x in found))
+            result = f(*given, **named)
+            if has_aux and not (isinstance(result, tuple) and len(result) == 2):
+                raise TypeError("with has_aux, the function must return a pair (value, aux)")
+            result, self.aux = result if has_aux else (result, None)
+            self.result = trees.map_leaves(lambda y: lift(y, "the function's result"), result)
+        self.outputs: list[Traced] = trees.leaves(self.result)
+        for y in self.outputs:
+            if y.dtype.kind != "f":
+                names = ", ".join(f"'{m.label.name}'" for m in self.marks)
+                raise NotDifferentiableError(
+                    f"'{y.label or 'the result'}' is {y.dtype}, so its derivative with respect to {names} is zero "
+                    "everywhere. Return a float, or pass relax=True to differentiate through the rounding."
+                )
+
+    def pull(self, cotangents: Sequence[Traced]) -> Any:
+        return trees.with_leaves(self.primals, pull_back(self.outputs, self.marks, cotangents))
+
+
+def _matching(model: Any, like: Sequence[Traced], tree: Any, name: str) -> list[Traced]:
+    values = [lift(x, name) for x in trees.leaves_like(model, tree, name)]
+    for x, other in zip(values, like, strict=True):
+        if x.shape != other.shape:
+            raise ValueError(f"{name} must have shape {other.shape}, not {x.shape}")
+    return [scale_to_unit(x) for x in values]
+
+
+def lift_arguments(tree: Any) -> Any:
+    """Arrays and floats are traced. Integers and other values stay as they are, for Python to use."""
+
+    def lifted(x: Any) -> Any:
+        is_numbers = isinstance(x, list) and np.asarray(x).dtype.kind == "f"
+        return (
+            lift(x)
+            if is_numbers or isinstance(x, float | np.ndarray | np.floating) or is_foreign(x)
+            else x
+        )
+
+    return trees.map_leaves(lifted, tree)
+
+
+def jit(f: Callable) -> Callable:
+    """`f`, fused into one call."""
+
+    @functools.wraps(f, updated=())
+    def fused(*args: Any, **named: Any) -> Any:
+        with traced(order=0):
+            result = f(*lift_arguments(args), **lift_arguments(named))
+        return finish(result)
+
+    return fused
+
+
+def _value_and_grad(
+    f: Callable, argnums: Argnums, has_aux: bool, args: tuple, named: dict
+) -> tuple[Any, Any, Any]:
+    trace = _Trace(f, args, argnums, named, has_aux)
+    if not isinstance(trace.result, Traced) or trace.result.shape:
+        found = f"shape {trace.result.shape}" if isinstance(trace.result, Traced) else "a container"
+        raise TypeError(
+            f"a gradient needs a function that returns a scalar, not {found}; see vjp and jacobian"
+        )
+    return trace.result, trace.aux, trace.pull([np.ones_like(trace.result)])  # type: ignore[list-item]
+
+
+def value_and_grad(f: Callable, argnums: Argnums = 0, has_aux: bool = False) -> Callable:
+    """A function that gives `f`'s scalar value and its gradient, from one fused call."""
+
+    @functools.wraps(f, updated=())
+    def both(*args: Any, **named: Any) -> Any:
+        value, aux, gradient = _value_and_grad(f, argnums, has_aux, args, named)
+        return finish(((value, aux) if has_aux else value, gradient))
+
+    return both
+
+
+def grad(f: Callable, argnums: Argnums = 0, has_aux: bool = False) -> Callable:
+    """A function that gives the gradient of the scalar `f`."""
+
+    @functools.wraps(f, updated=())
+    def gradient(*args: Any, **named: Any) -> Any:
+        _, aux, result = _value_and_grad(f, argnums, has_aux, args, named)
+        return finish((result, aux) if has_aux else result)
+
+    return gradient
+
+
+def jvp(f: Callable, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+    """`f(*primals)`, and its derivative along `tangents`."""
+    if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
+        raise TypeError("`primals` and `tangents` must be tuples, with one item for each argument")
+    trace = _Trace(f, primals, range(len(primals)), {})
+    given = _matching(trace.primals, trace.marks, tuple(tangents), "the tangent")
+    found = push_forward(trace.outputs, trace.marks, given)
+    return finish((trace.result, trees.with_leaves(trace.result, found)))
+
+
+def vjp(f: Callable, *primals: Any) -> tuple[Any, Callable[[Any], tuple]]:
+    """`f(*primals)`, and a function from a cotangent of it to a gradient for each of `primals`."""
+    trace = _Trace(f, primals, range(len(primals)), {})
+
+    def recompute(cotangent: Any) -> tuple:
+        return finish(
+            trace.pull(_matching(trace.result, trace.outputs, cotangent, "the cotangent"))
+        )
+
+    if tracing.depth:
+        return trace.result, recompute
+    blanks = [leaf(np.empty((), y.dtype), y.shape, y.dtype) for y in trace.outputs]
+    graph = Graph(trace.outputs, trees.leaves(trace.pull(blanks)))
+    if graph.is_foreign:
+        from . import frameworks
+
+        frameworks.snapshot(graph.leaves)
+        return finish(trace.result), recompute
+    # The pullback works on copies, so that changing a primal afterwards cannot mislead it.
+    for node in graph.leaves:
+        node.data = node.data if type(node.data) is float else buffers.copied(node.data)
+    call = Call(graph)
+    result = trees.with_leaves(trace.result, call.run([node.data for node in graph.leaves]))
+
+    def pullback(cotangent: Any) -> tuple:
+        given = _matching(trace.result, trace.outputs, cotangent, "the cotangent")
+        if tracing.depth or not all(isinstance(x.data, float | np.ndarray) for x in given):
+            return recompute(cotangent)
+        data = {id(b): np.asarray(x.data, b.dtype) for b, x in zip(blanks, given, strict=True)}
+        return trees.with_leaves(
+            trace.primals, call.run([data.get(id(n), n.data) for n in graph.leaves], 1)
+        )
+
+    return result, pullback
+
+
+def hvp(f: Callable, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple:
+    """The Hessian of the scalar `f` at `primals`, times `tangents`."""
+    with traced(order=0):
+        result = jvp(grad(f, tuple(range(len(primals)))), primals, tangents)[1]
+    return finish(result)
+
+
+def _block(y: Traced, x: Traced) -> Traced:
+    """One output's derivative in one input, in the mode that needs fewer passes."""
+    size = y.size * x.size * y.dtype.itemsize
+    if size > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2:
+        raise MemoryError(
+            f"a dense derivative of shape {y.shape + x.shape} has {math.prod(y.shape + x.shape):,} elements and needs "
+            f"{size / 1e9:,.1f} GB. Use jvp, vjp or hvp for products with it, or least_squares."
+        )
+    if y.size < x.size:
+        cotangent = placeholder(y)
+        return on_basis(pull_back([y], [x], [cotangent])[0], cotangent)
+    tangent = placeholder(x)
+    columns = on_basis(push_forward([y], [x], [tangent])[0], tangent)
+    return views.transpose(columns, [*range(x.ndim, columns.ndim), *range(x.ndim)])
+
+
+def jacobian(f: Callable, argnums: Argnums = 0) -> Callable:
+    """A function that gives the dense derivative, of shape `output.shape + input.shape`."""
+
+    @functools.wraps(f, updated=())
+    def derivative(*args: Any, **named: Any) -> Any:
+        trace = _Trace(f, args, argnums, named)
+        rows = (
+            trees.with_leaves(trace.primals, [_block(y, x) for x in trace.marks])
+            for y in trace.outputs
+        )
+        return finish(trees.with_leaves(trace.result, rows))
+
+    return derivative
+
+
+def hessian(f: Callable, argnums: Argnums = 0) -> Callable:
+    """A function that gives the dense second derivative."""
+    return jacobian(jacobian(f, argnums), argnums)
