@@ -30,6 +30,7 @@ def make_plan(program: Program, machine: Machine) -> Plan:
     parts = list(map(inline_trivial().func, parts))
     parts = clamp_gathers(list(zip(parts, boxes, strict=True)))
     parts = list(map(inline_trivial().func, share_work(parts, machine.lanes)))
+    parts = clamp_gathers(list(zip(parts, boxes, strict=True)))
     parts, tasks = prepare_folds(list(zip(parts, boxes, strict=True)), machine)
     remaining = iter(parts)
     results = [r._replace(parts=tuple(next(remaining) for _ in r.parts)) for r in results]
