@@ -11,7 +11,7 @@ from .checking import check_grads
 from .custom import custom_jvp, stop_gradient
 from .errors import NotDifferentiableError, ZeroGradientWarning
 from .explaining import explain
-from .fitting import fit, least_squares
+from .fitting import Result, fit, least_squares
 from .images import imread, imwrite
 from .operators import operator
 from .runtime.threads import get_num_threads, set_num_threads
@@ -19,6 +19,7 @@ from .transforms import grad, hessian, hvp, jacobian, jit, jvp, value_and_grad, 
 
 __all__ = [
     "NotDifferentiableError",
+    "Result",
     "ZeroGradientWarning",
     "check_grads",
     "custom_jvp",

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pyhalgrad import filters, transforms
-from pyhalgrad.images import convert
+from pyhalgrad import filters
 from pyhalgrad.operators import Operator
 from pyhalgrad.tracing import as_real
 
@@ -70,11 +69,10 @@ class Comparisons:
         """Images converted once rather than at each step, to the form that is prebuilt."""
         if not isinstance(self.model, Operator):
             return inputs, tuple(map(_real, targets))
-        kinds = [parameter.kind for parameter in self.model.parameters.values()]
-        inputs = tuple(
-            _real(value) if kinds[i : i + 1] == ["image"] else value
-            for i, value in enumerate(inputs)
-        )
+        scaled = [
+            p.dtype is not None and p.dtype.kind == "f" for p in self.model.parameters.values()
+        ]
+        inputs = tuple(_real(x) if any(scaled[i : i + 1]) else x for i, x in enumerate(inputs))
         targets = tuple(target if self.model.raw_output else _real(target) for target in targets)
         if inputs and all(isinstance(x, np.ndarray) and x.dtype == np.float32 for x in inputs):
             targets = tuple(
@@ -86,12 +84,8 @@ class Comparisons:
 
 def _real(value: Any) -> Any:
     if not isinstance(value, np.ndarray):
-        return (
-            transforms.jit(as_real)(value) if "int" in str(getattr(value, "dtype", "")) else value
-        )
-    if value.dtype.kind == "u" and value.itemsize <= 2:
-        return convert(value, np.float32)
-    return np.asarray(value, value.dtype.newbyteorder("="), order="C")
+        return as_real(value) if hasattr(value, "shape") else value
+    return as_real(np.asarray(value, value.dtype.newbyteorder("="), order="C"))
 
 
 def _paired(output: Any, targets: tuple[Any, ...], loss: Any) -> list[tuple[Any, Any]]:

@@ -60,13 +60,13 @@ def _round(run: Run, start: Point) -> tuple[Point, Point | None]:
         if run.negligible(current, params, promised):
             raise _Stalled
         trial = run.evaluate(params)
-        loss, gradient = trial.loss, flatten(trial.gradient)
-        if not trial.finite:
+        if trial.finite:
+            loss, gradient = trial.loss, flatten(trial.gradient)
+            lowest = trial if loss < lowest.loss else lowest
+        else:
             # SciPy gives up at NaN. A rise with the slope reversed makes it shorten the step.
             obstacle = trial
             loss, gradient = current.loss + promised, -flatten(current.gradient)
-        elif loss < lowest.loss:
-            lowest = trial
         return (loss - start.loss) / loss_unit, gradient * unit / loss_unit
 
     def accept(_: np.ndarray) -> None:

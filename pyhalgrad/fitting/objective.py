@@ -14,8 +14,9 @@ from typing import Any
 
 import numpy as np
 
-import pyhalgrad
 from pyhalgrad import transforms
+from pyhalgrad.custom import stop_gradient
+from pyhalgrad.errors import NotDifferentiableError, ZeroGradientWarning
 
 from .vectors import Params, add, each, like, plain, size
 
@@ -81,12 +82,12 @@ def survey(objective: Objective, params: Params) -> tuple[dict[str, Any], int]:
         return value
 
     with _WARNING_FILTERS_LOCK, warnings.catch_warnings():
-        warnings.simplefilter("error", pyhalgrad.ZeroGradientWarning)
+        warnings.simplefilter("error", ZeroGradientWarning)
         try:
             value, _ = transforms.value_and_grad(loss)(params)
-        except pyhalgrad.ZeroGradientWarning as warning:
+        except ZeroGradientWarning as warning:
             names = ", ".join(map(repr, warning.inputs))
-            raise pyhalgrad.NotDifferentiableError(f"cannot fit {names}: {warning}") from None
+            raise NotDifferentiableError(f"cannot fit {names}: {warning}") from None
     limited = {name: pair for name, pair in ranges.items() if any(map(math.isfinite, pair))}
     return limited, value.dtype.itemsize if hasattr(value, "dtype") else 8
 
@@ -119,7 +120,7 @@ def sampled_diagonal(objective: Objective, params: Params, seeds: range) -> tupl
 
     def projection(traced: Params, random: np.random.Generator) -> Any:
         def term(key: str, r: Any) -> Any:
-            root = transforms.stop_gradient(objective.norm(key).weights(r)) ** 0.5
+            root = stop_gradient(objective.norm(key).weights(r)) ** 0.5
             return np.sum(r * _noise(objective, np.shape(r), params, random) * root)
 
         return total(term(key, r) for key, r in objective.residuals(traced).items())

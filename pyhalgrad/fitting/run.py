@@ -26,6 +26,7 @@ class Point:
     loss: float
     gradient: Params
     finite: bool
+    refusal: str = ""  # What the model said, if it would not take these parameters.
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,13 @@ class Run:
         return self._result(converged, message, interrupted)
 
     def evaluate(self, params: Params, batch: Sequence[int] | None = None) -> Point:
-        loss, gradient = self.evaluator.mean(loss_and_gradient, params, batch=batch)
+        try:
+            loss, gradient = self.evaluator.mean(loss_and_gradient, params, batch=batch)
+        except ValueError as error:
+            if batch is not None or not self.history or self._resumed:
+                raise
+            # The same data has passed before, so it is the parameters that a filter objects to.
+            return Point(params, math.nan, {}, False, str(error))
         # A sum, because a compiled maximum need not pass NaN on.
         norms = {name: fused(lambda x: np.sum(np.abs(x)), x) for name, x in gradient.items()}
         self._without_gradient -= {name for name, norm in norms.items() if norm}
@@ -146,7 +153,9 @@ class Run:
 
     def not_finite(self, point: Point) -> Stop:
         step = len(self.history)
-        if math.isfinite(point.loss):
+        if point.refusal:
+            what = f"the model fails ({point.refusal})"
+        elif math.isfinite(point.loss):
             what = "the gradient is NaN or infinite"
         else:
             what = f"the loss is {'NaN' if math.isnan(point.loss) else 'infinite'}"
