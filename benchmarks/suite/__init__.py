@@ -1,0 +1,1 @@
+"""The parts of `run.py`: problems, the oracle, the contenders, timing and reports."""
