@@ -1,0 +1,84 @@
+"""Arrays of PyTorch, JAX and CuPy. A framework is imported only once one of its arrays is met.
+
+Each has a module here, with these functions:
+
+- `describe(value, name)`: the shape, and the type that it is computed in;
+- `run(program, numbers, arrays)`: the results, as its own arrays; some of `arrays` may be NumPy's;
+- `copied(array)`: an array that later changes to this one do not reach.
+"""
+
+import importlib
+from collections.abc import Hashable, Sequence
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from ..runtime import buffers
+from ..tracing.graph import Graph
+from ..tracing.values import Traced, leaf
+from .program import program_of
+
+_MODULES = {"torch": "in_torch", "jax": "in_jax", "jaxlib": "in_jax", "cupy": "in_cupy"}
+
+
+@cache
+def _framework(kind: type) -> ModuleType:
+    packages = (base.__module__.partition(".")[0] for base in kind.__mro__)
+    name = next(_MODULES[package] for package in packages if package in _MODULES)
+    return importlib.import_module(f"{__name__}.{name}")
+
+
+def _is_own(data: Any) -> bool:
+    return isinstance(data, float | np.ndarray)
+
+
+def lift(value: Any, name: str) -> Traced:
+    shape, dtype = _framework(type(value)).describe(value, name)
+    if dtype is None or dtype.kind not in "fiub":
+        raise TypeError(f"{name} must be an array of real numbers, not of {value.dtype}")
+    if 0 in shape:
+        raise ValueError(f"{name} is empty, with shape {shape}; each axis needs at least 1 element")
+    result = leaf(value, shape, dtype)
+    result.label = name
+    return result
+
+
+def signature(value: Any, name: str) -> Hashable:
+    """All that a graph's structure and shapes can depend on."""
+    framework = _framework(type(value))
+    return framework, framework.describe(value, name)
+
+
+class ForeignCall:
+    """A graph's program, for arrays of the frameworks and shapes that it was recorded on."""
+
+    def __init__(self, graph: Graph) -> None:
+        first, *others = (x for x in graph.leaves if not _is_own(x.data))
+        self.framework = _framework(type(first.data))
+        for x in others:
+            if (other := _framework(type(x.data))) is not self.framework:
+                raise TypeError(
+                    f"{x.label} is {other.NOUN}, but {first.label} is {self.framework.NOUN}; one "
+                    "call takes arrays of one framework"
+                )
+        self.program = program_of(graph)
+
+    def run(self, inputs: Sequence[Any]) -> list[Any]:
+        numbers = tuple([x for x in inputs if isinstance(x, float)])
+        arrays = [x for x in inputs if not isinstance(x, float)]
+        return self.framework.run(self.program, numbers, arrays)
+
+
+def run(graph: Graph) -> list[Any]:
+    return ForeignCall(graph).run([x.data for x in graph.leaves])
+
+
+def snapshot(leaves: Sequence[Traced]) -> None:
+    """Make the leaves hold copies, which changing a primal in place does not reach."""
+    for x in leaves:
+        if not _is_own(x.data):
+            x.data = _framework(type(x.data)).copied(x.data)
+        elif isinstance(x.data, np.ndarray):
+            x.data = buffers.copied(x.data)

@@ -1,0 +1,246 @@
+"""Programs as differentiable functions of PyTorch's tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from ..runtime import buffers
+from ..tracing.graph import Call
+from ..tracing.values import FLOAT32
+from .addresses import CudaCall
+from .program import Program, Shape, Storage, inverse
+
+NOUN = "a PyTorch tensor"
+
+_NAMES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64"
+TORCH_TYPES = {np.dtype(name): getattr(torch, name) for name in _NAMES.split()}
+_HALVES = (torch.float16, torch.bfloat16)
+_COMPUTED_IN = {b: a for a, b in TORCH_TYPES.items()} | dict.fromkeys(_HALVES, FLOAT32)
+_DENSE, _BY_VALUE = Storage(), Storage(by_value=True)
+_UNREAD = np.empty(0)
+
+
+def describe(value: Any, name: str) -> tuple[Shape, np.dtype | None]:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor or a number, not {type(value).__name__}")
+    if value.layout != torch.strided or value.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
+    return tuple(map(int, value.shape)), _COMPUTED_IN.get(value.dtype)
+
+
+def copied(tensor: Tensor) -> Tensor:
+    return tensor.clone()
+
+
+def _device(program: Program, arrays: Sequence[Any]) -> torch.device:
+    """As in PyTorch's own operations, a scalar on the CPU goes with any device."""
+    placed = [
+        (x.device, known.label)
+        for x, known in zip(arrays, program.arrays, strict=True)
+        if isinstance(x, Tensor) and (known.shape or not x.is_cpu)
+    ]
+    device, first = placed[0] if placed else (torch.device("cpu"), "")
+    for other, name in placed:
+        if other != device:
+            raise ValueError(f"{name} is on {other}, but {first} is on {device}")
+    if device.type not in ("cpu", "cuda", "meta"):
+        raise ValueError(f"{first} must be on the CPU or a CUDA device, not on {device}")
+    return device
+
+
+def _storage(x: Tensor) -> Storage:
+    if not x.ndim:
+        return _BY_VALUE if x.is_cpu else _DENSE
+    if x.is_contiguous():
+        return _DENSE
+    order = tuple(sorted(range(x.ndim), key=lambda axis: -x.stride(axis)))
+    return Storage(order) if x.permute(order).is_contiguous() else _DENSE
+
+
+def run(program: Program, numbers: tuple[float, ...], arrays: Sequence[Any]) -> list[Tensor]:
+    """Each result lies in memory like the first argument with as many axes."""
+    device = _device(program, arrays)
+    tensors, inputs = [], []
+    for x in arrays:
+        if isinstance(x, np.ndarray):
+            x = torch.from_numpy(buffers.copied(x)).to(device, non_blocking=True)
+        elif x.dtype in _HALVES:
+            x = x.float()
+        inputs.append(storage := _storage(x))
+        tensors.append(x.permute(storage.order) if storage.order else x)
+    orders = {x.ndim: s.order for x, s in zip(tensors[::-1], inputs[::-1], strict=True)}
+    outputs = tuple([Storage(orders.get(len(shape))) for shape, _ in program.results])
+    results = apply(program.stored(tuple(inputs), outputs), numbers, tensors)
+    return [
+        y.permute(inverse(s.order)) if s.order else y for y, s in zip(results, outputs, strict=True)
+    ]
+
+
+def _new_call(program: Program, tensors: Sequence[Tensor]) -> Call | CudaCall:
+    device = next((x.device for x in tensors if not x.is_cpu), None)
+    if device is None:
+        return program.host_call()
+    return CudaCall(
+        program,
+        device.index,
+        torch.cuda.current_stream(device).cuda_stream,
+        lambda shape, dtype: torch.empty(shape, dtype=TORCH_TYPES[dtype], device=device),
+        Tensor.data_ptr,
+    )
+
+
+def _launch(
+    call: Call | CudaCall,
+    program: Program,
+    numbers: Sequence[float],
+    tensors: Sequence[Tensor],
+    phase: int = 0,
+) -> list[Tensor]:
+    """The one place where tensors become a kernel's arguments. Phase 0 needs no cotangents."""
+    missing = len(program.arrays) - len(tensors)
+    if isinstance(call, CudaCall):
+        dense = [x.detach().resolve_neg().contiguous() for x in tensors]
+        return call.run(program.inputs(numbers, [*dense, *[None] * missing]), phase)
+    # Results come from our pool: fresh pages for them can cost as much as the filter.
+    arrays = [x.numpy(force=True) for x in tensors] + [_UNREAD] * missing
+    return [
+        torch.from_numpy(np.asarray(y)) for y in call.run(program.inputs(numbers, arrays), phase)
+    ]
+
+
+def compute(program: Program, numbers: Sequence[float], tensors: Sequence[Tensor]) -> list[Tensor]:
+    return _launch(_new_call(program, tensors), program, numbers, tensors)
+
+
+def _are_plain(tensors: Sequence[Tensor]) -> bool:
+    """Whether they have memory of their own, and nothing is recording what is done to it."""
+    return not (
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or any(x.is_meta or torch._C._dispatch_isTensorSubclassLike(x) for x in tensors)
+    )
+
+
+class Job:
+    """One application of a program. With `moving`, it keeps intermediates for their gradients."""
+
+    def __init__(
+        self, program: Program, numbers: Sequence[float], moving: tuple[int, ...] = ()
+    ) -> None:
+        self.program, self.numbers, self.moving = program, numbers, moving
+        self.call: Call | CudaCall | None = None
+
+    def forward(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        phased = self.program.gradients(self.moving, True)
+        self.call = _new_call(phased, tensors)
+        return _launch(self.call, phased, self.numbers, tensors)
+
+    def backward(
+        self, call: Call | CudaCall | None, tensors: Sequence[Tensor], cotangents: Sequence[Tensor]
+    ) -> list[Tensor]:
+        if call is None:  # Checkpointing and offloading drop what was kept.
+            self.forward(tensors)
+            call, self.call = self.call, None
+        assert call is not None
+        phased = self.program.gradients(self.moving, True)
+        return _launch(call, phased, self.numbers, [*tensors, *cotangents], 1)
+
+
+def apply(
+    program: Program, numbers: Sequence[float], tensors: Sequence[Tensor]
+) -> Sequence[Tensor]:
+    moving: tuple[int, ...] = ()
+    if _are_plain(tensors) and not _may_have_tangents() and not torch.jit.is_tracing():
+        if torch.is_grad_enabled() and program.reals:
+            moving = tuple([i for i, x in enumerate(tensors) if x.requires_grad])
+        if not moving:
+            return compute(program, numbers, tensors)
+    return _Apply.apply(Job(program, numbers, moving), *tensors)
+
+
+def _may_have_tangents() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def gradients(
+    job: Job,
+    tensors: Sequence[Tensor],
+    needed: Sequence[bool],
+    cotangents: Sequence[Tensor | None],
+    call: Call | CudaCall | None = None,
+) -> list[Tensor | None]:
+    program, moving = job.program, tuple(i for i, is_needed in enumerate(needed) if is_needed)
+    given = [cotangents[i] for i in program.reals]
+    like = next((y for y in given if y is not None), None)
+    if like is None:
+        return [None] * len(tensors)
+    full = [
+        like.new_zeros(shape, dtype=TORCH_TYPES[dtype]) if y is None else y
+        for y, (shape, dtype) in zip(
+            given, (program.results[i] for i in program.reals), strict=True
+        )
+    ]
+    is_last = not torch.is_grad_enabled() and not _may_have_tangents()
+    if moving == job.moving and is_last and _are_plain(full):
+        found: Sequence[Tensor] = job.backward(call, tensors, full)
+    else:
+        found = apply(program.gradients(moving), job.numbers, [*tensors, *full])
+    # A scalar on the CPU may have been used with tensors on a device.
+    placed = {i: g.to(tensors[i].device) for i, g in zip(moving, found, strict=True)}
+    return [placed.get(i) for i in range(len(tensors))]
+
+
+class _Apply(torch.autograd.Function):
+    """Its derivatives are applications of other programs, so they can be differentiated in turn."""
+
+    @staticmethod
+    def forward(job: Job, *tensors: Tensor) -> tuple[Tensor, ...]:
+        if job.moving:
+            return tuple(job.forward(tensors))
+        if _are_plain(tensors):
+            return tuple(compute(job.program, job.numbers, tensors))
+        from .torch_compile import dispatch
+
+        return tuple(dispatch(job.program, job.numbers, tensors))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple, outputs: tuple[Tensor, ...]) -> None:
+        ctx.job, *tensors = inputs
+        # The intermediates ride on a saved tensor, so autograd frees them when it frees the rest.
+        carrier = None
+        if ctx.job.call is not None:
+            carrier = torch.empty(0)
+            carrier.call, ctx.job.call = ctx.job.call, None  # type: ignore[attr-defined]
+        ctx.save_for_backward(carrier, *tensors)
+        ctx.save_for_forward(None, *tensors)
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        carrier, *tensors = ctx.saved_tensors
+        call = getattr(carrier, "call", None)
+        return None, *gradients(ctx.job, tensors, ctx.needs_input_grad[1:], cotangents, call)
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        program, tensors = ctx.job.program, ctx.saved_tensors[1:]
+        given = {i: t for i, t in enumerate(tangents) if t is not None}
+        found: Sequence[Tensor] = ()
+        if program.reals:
+            same = [t.to(tensors[i].dtype) for i, t in given.items()]
+            found = apply(program.tangents(tuple(given)), ctx.job.numbers, [*tensors, *same])
+        placed = dict(zip(program.reals, found, strict=True))
+        return tuple(placed.get(i) for i in range(len(program.results)))
+
+    @staticmethod
+    def vmap(info: Any, axes: tuple, job: Job, *tensors: Tensor) -> tuple[tuple[Tensor, ...], int]:
+        columns = (
+            [x] * info.batch_size if axis is None else x.unbind(axis)
+            for x, axis in zip(tensors, axes[1:], strict=True)
+        )
+        rows = [apply(job.program, job.numbers, row) for row in zip(*columns, strict=True)]
+        return tuple(torch.stack(column) for column in zip(*rows, strict=True)), 0

@@ -1,0 +1,191 @@
+"""A recorded graph without its data, and the programs that are derived from it."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Sequence
+from hashlib import blake2b
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..errors import NotDifferentiableError
+from ..target import Target, chosen_target
+from ..tracing import views
+from ..tracing.arrays import astype
+from ..tracing.derivatives import Label, mark, pull_back, push_forward
+from ..tracing.graph import Call, Graph, is_recording, structure_key
+from ..tracing.values import Traced, leaf
+
+_REMEMBERED = 256
+
+Shape = tuple[int, ...]
+
+
+class Storage(NamedTuple):
+    """How an array lies in memory: its axes from the slowest on, and its type, where they differ."""
+
+    order: tuple[int, ...] | None = None
+    dtype: np.dtype | None = None
+    by_value: bool = False  # a scalar that the host reads for the kernel
+
+
+def blank(shape: Shape, dtype: np.dtype, name: str, by_value: bool = False) -> Traced:
+    result = leaf(0.0 if by_value else None, shape, dtype)
+    result.label = name
+    return result
+
+
+def _like(x: Traced) -> Traced:
+    return blank(x.shape, x.dtype, x.label, x.params)
+
+
+def _remembered(derive: Callable[..., Program]) -> Callable[..., Program]:
+    @functools.wraps(derive)
+    def cached(self: Program, *args: Any) -> Program:
+        key = derive, args
+        if (found := self.derived.get(key)) is None:
+            if len(self.derived) >= _REMEMBERED:
+                self.derived.clear()
+            found = self.derived[key] = derive(self, *args)
+        return found
+
+    return cached
+
+
+class Program:
+    """A function of Python `numbers` and of `arrays` of fixed shapes.
+
+    Every derivative is another Program, of the same numbers and of further arrays. Arrays are
+    named by their positions.
+    """
+
+    primal: tuple[Program, tuple[int, ...]] | None = None  # what this is the `tangents` of
+
+    def __init__(
+        self,
+        numbers: Sequence[Traced],
+        arrays: Sequence[Traced],
+        outputs: Sequence[Traced],
+        later: Sequence[Traced] = (),
+        in_float64: bool = False,
+    ) -> None:
+        self.numbers, self.arrays = numbers, arrays
+        self.graph = Graph(outputs, later, in_float64)
+        self.results = self.graph.result_types(0)
+        self.reals = [i for i, (_, dtype) in enumerate(self.results) if dtype.kind == "f"]
+        self.derived: dict[tuple, Program] = {}
+        position = {id(x): i for i, x in enumerate([*numbers, *arrays])}
+        self._reads = [position[id(x)] for x in self.graph.leaves]
+        self._calls: dict[Target | None, Call] = {}
+        self.kernels: dict[Target | None, Any] = {}  # see `addresses.kernel_for`
+
+    def __repr__(self) -> str:
+        return self.digest
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """Names the program in a framework's compiled code, which may be cached on disk."""
+        text = structure_key(self.graph.structure), self._reads, [x.shape for x in self.graph.nodes]
+        return blake2b(repr(text).encode(), digest_size=16).hexdigest()
+
+    def inputs(self, numbers: Sequence[float], arrays: Sequence[Any]) -> list[Any]:
+        """In the order that the kernel takes them."""
+        given = [*numbers]
+        given += [float(x) if a.params else x for a, x in zip(self.arrays, arrays, strict=True)]
+        return [given[i] for i in self._reads]
+
+    def host_call(self) -> Call:
+        """A call on NumPy arrays, with a tape of its own."""
+        if is_recording():
+            return Call(self.graph)
+        if (target := chosen_target()) not in self._calls:
+            self._calls[target] = Call(self.graph)
+        return copy.copy(self._calls[target])
+
+    def _on(self, arrays: Sequence[Traced]) -> list[Traced]:
+        given = [*self.numbers, *arrays]
+        return self.graph.replay([given[i] for i in self._reads])
+
+    def _with(
+        self, arrays: Sequence[Traced], outputs: Sequence[Traced], later: Sequence[Traced] = ()
+    ) -> Program:
+        return Program(self.numbers, arrays, outputs, later, self.graph.structure.in_float64)
+
+    def _marked(self, moving: Sequence[int]) -> tuple[list[Traced], list[Traced], list[Traced]]:
+        """The marks, all the outputs, and the real ones among them."""
+        if not self.reals:
+            names = ", ".join(self.arrays[i].label for i in moving)
+            raise NotDifferentiableError(
+                f"'{self.graph.outputs[0].label or 'the result'}' is {self.results[0][1]}, so it "
+                f"has no derivative with respect to {names}. Return a float, or pass relax=True to "
+                "differentiate through the rounding."
+            )
+        marks = {
+            i: mark(self.arrays[i], Label(i, self.arrays[i].label.strip("'")))[0] for i in moving
+        }
+        outputs = self._on([marks.get(i, x) for i, x in enumerate(self.arrays)])
+        return [*marks.values()], outputs, [outputs[i] for i in self.reals]
+
+    @_remembered
+    def tangents(self, moving: tuple[int, ...]) -> Program:
+        """Also takes the tangents of `moving`, and gives those of the real outputs."""
+        marks, _, reals = self._marked(moving)
+        given = [_like(self.arrays[i]) for i in moving]
+        result = self._with([*self.arrays, *given], push_forward(reals, marks, given))
+        result.primal = self, moving
+        return result
+
+    @_remembered
+    def gradients(self, moving: tuple[int, ...], in_phases: bool = False) -> Program:
+        """Also takes the cotangents of the real outputs, and gives those of `moving`.
+
+        `in_phases`, it gives the outputs in phase 0, and the gradients in phase 1.
+        """
+        marks, outputs, reals = self._marked(moving)
+        given = [blank(y.shape, y.dtype, "the cotangent") for y in reals]
+        found, arrays = pull_back(reals, marks, given), [*self.arrays, *given]
+        return self._with(arrays, outputs, found) if in_phases else self._with(arrays, found)
+
+    @_remembered
+    def stored(self, inputs: tuple[Storage, ...], outputs: tuple[Storage, ...]) -> Program:
+        """The same function of the arrays as they lie in memory, so that none needs a copy."""
+        arrays, seen = [], []
+        for x, (order, dtype, by_value) in zip(self.arrays, inputs, strict=True):
+            shape = tuple(x.shape[axis] for axis in order) if order else x.shape
+            arrays.append(blank(shape, dtype or x.dtype, x.label, by_value))
+            converted = astype(arrays[-1], x.dtype)
+            seen.append(views.transpose(converted, inverse(order)) if order else converted)
+        results = [
+            astype(views.transpose(y, order) if order else y, dtype or y.dtype)
+            for y, (order, dtype, _) in zip(self._on(seen), outputs, strict=True)
+        ]
+        return self._with(arrays, results)
+
+
+def inverse(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+_recorded: dict[tuple, Program] = {}
+
+
+def program_of(graph: Graph) -> Program:
+    """Its numbers are the graph's leaves that hold floats, and its arrays are the others."""
+    names = [x.label or "a NumPy array" for x in graph.leaves]
+    key = graph.structure, *(x.shape for x in graph.nodes), *names
+    if (found := _recorded.get(key)) is not None:
+        return found
+    blanks = [
+        blank(x.shape, x.dtype, n, x.params) for x, n in zip(graph.leaves, names, strict=True)
+    ]
+    numbers, arrays = ([x for x in blanks if x.params is kind] for kind in (True, False))
+    found = Program(numbers, arrays, graph.replay(blanks), (), graph.structure.in_float64)
+    for node in found.graph.nodes:  # A label may hold on to a function, and so to its arrays.
+        if isinstance(node.label, Label):
+            node.label = Label(node.label.key, node.label.name)
+    if len(_recorded) >= _REMEMBERED:
+        _recorded.clear()
+    _recorded[key] = found
+    return found
