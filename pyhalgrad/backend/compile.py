@@ -23,6 +23,9 @@ from .emit import emit
 
 NATIVE = Path(__file__).parent.parent / "native"
 _MOST_WORKERS = 8
+# Keeps Halide's own bounds checks in kernels. The driver has already sized every buffer, so they
+# only slow compiling; tests turn them on to hold the two bounds analyses against each other.
+CHECKED = False
 
 
 class CompileError(RuntimeError):
@@ -43,7 +46,7 @@ def _emitter_version() -> bytes:
 
 def kernel_symbol(code: Code, target: Target) -> str:
     """A name that says everything about a kernel's machine code."""
-    digest = blake2b(_emitter_version() + target.name.encode(), digest_size=12)
+    digest = blake2b(_emitter_version() + _halide_target(code, target).encode(), digest_size=12)
     pending: list[Any] = [code]
     while pending:
         item = pending.pop()
@@ -55,7 +58,7 @@ def kernel_symbol(code: Code, target: Target) -> str:
 
 
 def _halide_target(code: Code, target: Target) -> str:
-    features = ["no_runtime", "no_bounds_query", "user_context"]
+    features = ["no_runtime", "no_bounds_query", "user_context", *["no_asserts"] * (not CHECKED)]
     return "-".join([target.name, *features, *["strict_float"] * code.strict])
 
 
