@@ -1,9 +1,12 @@
 """Operators: Halide pipelines that are called like functions of arrays."""
 
 import inspect
+import itertools
 import math
 import numbers
+import sys
 import warnings
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,11 +20,15 @@ from .ir.types import F32, Type
 from .shapes import Geometry, Shape, declared_geometry, plain_geometry, plain_layout
 from .target import chosen_target
 from .tracing import arrays
-from .tracing.graph import Call, Graph, is_recording
+from .tracing.graph import Graph, is_recording
 from .tracing.templates import Template, Use, apply_template, take_output
-from .tracing.values import FLOAT32, FLOAT64, OWN, Traced, lift, tracing
+from .tracing.values import FLOAT32, FLOAT64, OWN, Traced, is_foreign, lift, tracing
 
 _REMEMBERED_CALLS = 256
+
+# By their `_key`: a graph of torch.compile's can hold a string, but not an operator.
+live_operators: "weakref.WeakValueDictionary[str, Operator]" = weakref.WeakValueDictionary()
+_keys = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -64,7 +71,9 @@ class Operator:
         self._declared = generators.declarations(source) if isinstance(source, type) else {}
         self._is_filter = any(isinstance(d, declare.Image) for d in self._declared.values())
         self._variants: dict[tuple, tuple[Source, Template]] = {}
-        self._calls: dict[tuple, tuple[Call, list[Any]]] = {}
+        self._calls: dict[tuple, tuple[Any, list[Any]]] = {}
+        self._key = str(next(_keys))
+        live_operators[self._key] = self
         options = {
             key: Parameter("option", default=self._arguments[1].get(key, d.default))
             for key, d in self._declared.items()
@@ -159,6 +168,10 @@ class Operator:
         return {key: values.get(key, p.default) for key, p in self.parameters.items()}
 
     def __call__(self, *args: Any, channel_axis: int | None = None, **named: Any) -> Any:
+        if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+            from .frameworks.torch_compile import call_operator
+
+            return call_operator(self._key, args, named, channel_axis)
         values = self._bind(args, named)
         channel_axis = self._channel_axis if channel_axis is None else channel_axis
         signature = self._signature(values, channel_axis)
@@ -183,6 +196,10 @@ class Operator:
                 parts.append(kind)
             elif value is None or kind in (int, str, bool):
                 parts.append((kind, value))
+            elif key in self._positional and is_foreign(value):
+                from . import frameworks
+
+                parts.append(frameworks.signature(value, f"'{key}'"))
             else:
                 return None
         return tuple(parts)
@@ -243,7 +260,7 @@ class Operator:
         if len(self._calls) >= _REMEMBERED_CALLS:
             self._calls.clear()
         keys = {id(x): key for key, x in given.items() if key in self._positional}
-        call = Call(graph)
+        call = graph.bind()
         self._calls[signature] = call, [keys.get(id(leaf), leaf.data) for leaf in graph.leaves]
         return call.run([leaf.data for leaf in graph.leaves])
 

@@ -71,10 +71,6 @@ class ForeignCall:
         return self.framework.run(self.program, numbers, arrays)
 
 
-def run(graph: Graph) -> list[Any]:
-    return ForeignCall(graph).run([x.data for x in graph.leaves])
-
-
 def snapshot(leaves: Sequence[Traced]) -> None:
     """Make the leaves hold copies, which changing a primal in place does not reach."""
     for x in leaves:

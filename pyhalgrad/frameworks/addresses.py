@@ -13,6 +13,14 @@ from .program import Program, Shape
 Queue = tuple[int, int]
 
 
+def common_device(placed: Sequence[tuple[Any, str]]) -> Any:
+    """The one device of some arrays, given with their names; None if there are no arrays."""
+    for device, name in placed[1:]:
+        if device != placed[0][0]:
+            raise ValueError(f"{name} is on {device}, but {placed[0][1]} is on {placed[0][0]}")
+    return placed[0][0] if placed else None
+
+
 class Kernel:
     """A program's machine code for a target; with None, for this CPU."""
 

@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from ..runtime import buffers
 from ..tracing.graph import Call
 from ..tracing.values import FLOAT32
-from .addresses import CudaCall
+from .addresses import CudaCall, common_device
 from .program import Program, Shape, Storage, inverse
 
 NOUN = "a PyTorch tensor"
@@ -25,8 +25,6 @@ _UNREAD = np.empty(0)
 
 
 def describe(value: Any, name: str) -> tuple[Shape, np.dtype | None]:
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{name} must be a tensor or a number, not {type(value).__name__}")
     if value.layout != torch.strided or value.is_nested:
         raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
     return tuple(map(int, value.shape)), _COMPUTED_IN.get(value.dtype)
@@ -43,12 +41,9 @@ def _device(program: Program, arrays: Sequence[Any]) -> torch.device:
         for x, known in zip(arrays, program.arrays, strict=True)
         if isinstance(x, Tensor) and (known.shape or not x.is_cpu)
     ]
-    device, first = placed[0] if placed else (torch.device("cpu"), "")
-    for other, name in placed:
-        if other != device:
-            raise ValueError(f"{name} is on {other}, but {first} is on {device}")
+    device = common_device(placed) or torch.device("cpu")
     if device.type not in ("cpu", "cuda", "meta"):
-        raise ValueError(f"{first} must be on the CPU or a CUDA device, not on {device}")
+        raise ValueError(f"{placed[0][1]} must be on the CPU or a CUDA device, not on {device}")
     return device
 
 

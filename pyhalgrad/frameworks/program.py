@@ -11,11 +11,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import NotDifferentiableError
+from ..ir.expr import Expr
+from ..ir.types import Op
+from ..runtime.programs import compiler_lock
 from ..target import Target, chosen_target
 from ..tracing import views
 from ..tracing.arrays import astype
 from ..tracing.derivatives import Label, mark, pull_back, push_forward
 from ..tracing.graph import Call, Graph, is_recording, structure_key
+from ..tracing.lowering import Lowering
 from ..tracing.values import Traced, leaf
 
 _REMEMBERED = 256
@@ -90,6 +94,10 @@ class Program:
         text = structure_key(self.graph.structure), self._reads, [x.shape for x in self.graph.nodes]
         return blake2b(repr(text).encode(), digest_size=16).hexdigest()
 
+    def publish(self) -> str:
+        """Keep this program for good, since nothing says when the code that names it is gone."""
+        return _published.setdefault(self.digest, self).digest
+
     def inputs(self, numbers: Sequence[float], arrays: Sequence[Any]) -> list[Any]:
         """In the order that the kernel takes them."""
         given = [*numbers]
@@ -163,12 +171,59 @@ class Program:
         ]
         return self._with(arrays, results)
 
+    @functools.cached_property
+    def _symbols(self) -> dict[int, list[Expr]]:
+        """For each node's axes: a constant, or a symbol that all the axes tied to it share."""
+        lowering = Lowering(self.graph.structure)
+        with compiler_lock:
+            lowering.run()
+        return {id(x): lowering.extents(i)[::-1] for i, x in enumerate(self.graph.nodes)}
+
+    @property
+    def is_resizable(self) -> bool:
+        """Whether every size is a constant, or the size of an axis of an argument."""
+        given = {e for x in self.graph.leaves for e in self._symbols[id(x)]}
+        return all(e in given or e.op is Op.CONST for axes in self._symbols.values() for e in axes)
+
+    def shapes_for(self, shapes: Sequence[Sequence[Any]], nodes: Sequence[Traced]) -> list[tuple]:
+        """The shapes of `nodes` when the arrays have `shapes`, which may be symbolic."""
+        sizes: dict[Expr, Any] = {}
+        for x, shape in zip(self.arrays, shapes, strict=True):
+            for e, size in zip(self._symbols.get(id(x), ()), shape, strict=False):
+                if e.op is not Op.CONST:
+                    sizes.setdefault(e, size)
+        return [
+            tuple(sizes.get(e, n) for e, n in zip(self._symbols[id(x)], x.shape, strict=True))
+            for x in nodes
+        ]
+
+    @_remembered
+    def resized(self, shapes: tuple[Shape, ...]) -> Program:
+        if all(x.shape == shape for x, shape in zip(self.arrays, shapes, strict=True)):
+            return self
+        arrays = [copy.copy(x) for x in self.arrays]
+        result = self._with(arrays, self._on(arrays))
+        found = self.shapes_for(shapes, self.graph.nodes)
+        for node, shape in zip(result.graph.nodes, found, strict=True):
+            node.shape = shape
+        return self._with(arrays, result.graph.outputs)
+
 
 def inverse(order: Sequence[int]) -> list[int]:
     return sorted(range(len(order)), key=order.__getitem__)
 
 
 _recorded: dict[tuple, Program] = {}
+_published: dict[str, Program] = {}
+
+
+def published(digest: str) -> Program:
+    if digest not in _published:
+        raise RuntimeError(
+            "this graph was traced in another process, and the pyhalgrad program in it is not "
+            "saved with it. Trace the model again in this one."
+        )
+    return _published[digest]
 
 
 def program_of(graph: Graph) -> Program:

@@ -18,6 +18,7 @@ from .lowering import Lowering, Step, Structure
 from .values import FLOAT32, FLOAT64, Traced
 
 if TYPE_CHECKING:
+    from ..frameworks import ForeignCall
     from ..schedule.costs import Machine
     from ..schedule.plan import Plan
 
@@ -147,12 +148,15 @@ class Graph:
                 ZeroGradientWarning(message, tuple(label.key for label in labels)), stacklevel=4
             )
 
-    def run(self) -> list[Any]:
+    def bind(self) -> "Call | ForeignCall":
         if self.is_foreign:
             from .. import frameworks
 
-            return frameworks.run(self)
-        return Call(self).run([leaf.data for leaf in self.leaves])
+            return frameworks.ForeignCall(self)
+        return Call(self)
+
+    def run(self) -> list[Any]:
+        return self.bind().run([leaf.data for leaf in self.leaves])
 
 
 class Call:

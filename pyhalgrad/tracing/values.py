@@ -165,7 +165,9 @@ def unsupported(what: str, hint: str = "") -> TypeError:
 
 def is_foreign(value: Any) -> bool:
     """Whether `value` is an array of PyTorch, JAX or CuPy."""
-    return any(c.__module__.partition(".")[0] in _FRAMEWORKS for c in type(value).__mro__[:-1])
+    return hasattr(value, "shape") and any(
+        c.__module__.partition(".")[0] in _FRAMEWORKS for c in type(value).__mro__[:-1]
+    )
 
 
 def leaf(data: Any, shape: Sequence[int], dtype: np.dtype) -> Traced:
