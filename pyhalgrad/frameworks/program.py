@@ -28,7 +28,7 @@ Shape = tuple[int, ...]
 
 
 class Storage(NamedTuple):
-    """How an array lies in memory: its axes from the slowest on, and its type, where they differ."""
+    """How an array lies in memory, where that is unusual: its axes, slowest first, and its type."""
 
     order: tuple[int, ...] | None = None
     dtype: np.dtype | None = None

@@ -1,0 +1,127 @@
+"""Programs as one JAX primitive, whose derivatives are the same primitive with other programs."""
+
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from ..runtime import buffers
+from ..tracing.values import FLOAT32
+from . import xla
+from .addresses import common_device
+from .program import Program, Shape, Storage
+
+NOUN = "a JAX array"
+
+Numbers = tuple[float, ...]
+
+_HALVES = (np.dtype(jnp.float16), np.dtype(jnp.bfloat16))
+_primitive = Primitive("pyhalgrad")
+_primitive.multiple_results = True
+
+
+def describe(value: Any, name: str) -> tuple[Shape, np.dtype | None]:
+    dtype = value.dtype if isinstance(value.dtype, np.dtype) else None  # A random key's is not.
+    return tuple(value.shape), FLOAT32 if value.dtype in _HALVES else dtype
+
+
+def copied(array: jax.Array) -> jax.Array:
+    return array
+
+
+def _storage(dtype: np.dtype) -> Storage:
+    """Unless it is told otherwise, JAX has no 64-bit types."""
+    return Storage(dtype=jax.dtypes.canonicalize_dtype(dtype))
+
+
+def run(program: Program, numbers: Numbers, arrays: Sequence[Any]) -> Sequence[jax.Array]:
+    inputs = tuple([_storage(x.dtype) for x in program.arrays])
+    outputs = tuple([_storage(dtype) for _, dtype in program.results])
+    own = (buffers.copied(x) if isinstance(x, np.ndarray) else x for x in arrays)
+    given = [
+        x if x.dtype == s.dtype else x.astype(s.dtype) for x, s in zip(own, inputs, strict=True)
+    ]
+    return _primitive.bind(*given, program=program.stored(inputs, outputs), numbers=numbers)
+
+
+@_primitive.def_abstract_eval
+def _result_types(*arrays: Any, program: Program, numbers: Numbers) -> list[Any]:
+    return [jax.core.ShapedArray(*result) for result in program.results]
+
+
+@lru_cache(maxsize=256)
+def _jitted(program: Program, numbers: Numbers) -> Any:
+    return jax.jit(partial(_primitive.bind, program=program, numbers=numbers))
+
+
+@_primitive.def_impl
+def _run_now(*arrays: Any, program: Program, numbers: Numbers) -> Sequence[jax.Array]:
+    """On one CPU device XLA has nothing to add, and would compile again for each new number."""
+    known = zip(arrays, program.arrays, strict=True)
+    own = [(x, blank.label) for x, blank in known if isinstance(x, jax.Array)]
+    placed = common_device([(x.devices(), name) for x, name in own if x.committed])
+    device, *others = placed or (own[0][0].devices() if own else jax.devices()[:1])
+    if others or device.platform != "cpu":
+        with jax.disable_jit(False):
+            return _jitted(program, numbers)(*arrays)
+    results = program.host_call().run(program.inputs(numbers, [np.asarray(x) for x in arrays]))
+    return [jax.device_put(y, device if placed else None, may_alias=True) for y in results]
+
+
+def _jvp(
+    primals: Sequence[Any], tangents: Sequence[Any], *, program: Program, numbers: Numbers
+) -> tuple[Sequence[Any], list[Any]]:
+    given = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
+    linear = program.tangents(tuple(given))
+    results = _primitive.bind(*primals, program=program, numbers=numbers)
+    found = _primitive.bind(*primals, *given.values(), program=linear, numbers=numbers)
+    placed = dict(zip(program.reals, found, strict=True))
+    return results, [
+        placed[i] if i in placed else ad.Zero(jax.typeof(y).to_tangent_aval())
+        for i, y in enumerate(results)
+    ]
+
+
+def _transpose(
+    cotangents: Sequence[Any], *arrays: Any, program: Program, numbers: Numbers
+) -> list[Any]:
+    linear = tuple(i for i, x in enumerate(arrays) if ad.is_undefined_primal(x))
+    given = [ad.instantiate_zeros(cotangents[i]) for i in program.reals]
+    if program.primal and linear[0] >= (count := len(program.primal[0].arrays)):
+        primal, moving = program.primal
+        transposed = primal.gradients(tuple(moving[i - count] for i in linear))
+        point = list(arrays[:count])
+    else:  # A linear map's gradient is its transpose, wherever it is taken.
+        transposed = program.gradients(linear)
+        point = [
+            jnp.zeros(x.aval.shape, x.aval.dtype) if i in linear else x
+            for i, x in enumerate(arrays)
+        ]
+    found = _primitive.bind(*point, *given, program=transposed, numbers=numbers)
+    placed = dict(zip(linear, found, strict=True))
+    return [placed.get(i) for i in range(len(arrays))]
+
+
+def _vmap(
+    arrays: Sequence[Any], axes: Sequence[int | None], *, program: Program, numbers: Numbers
+) -> tuple[Sequence[Any], list[int]]:
+    mapped = {i: jnp.moveaxis(arrays[i], a, 0) for i, a in enumerate(axes) if a is not None}
+
+    def one(items: dict[int, Any]) -> Sequence[Any]:
+        row = (items.get(i, x) for i, x in enumerate(arrays))
+        return _primitive.bind(*row, program=program, numbers=numbers)
+
+    return jax.lax.map(one, mapped), [0] * len(program.results)
+
+
+ad.primitive_jvps[_primitive] = _jvp
+ad.primitive_transposes[_primitive] = _transpose
+batching.primitive_batchers[_primitive] = _vmap
+for _platform in ("cpu", "cuda"):
+    _lowering = mlir.lower_fun(partial(xla.call, _platform), multiple_results=True)
+    mlir.register_lowering(_primitive, _lowering, platform=_platform)

@@ -1,0 +1,146 @@
+"""A handler for XLA's foreign function interface, which runs kernels on XLA's own buffers.
+
+The structures follow `xla/ffi/api/c_api.h`, whose layout only ever grows at the end. With ctypes
+there is nothing to compile against each jaxlib.
+"""
+
+import ctypes
+import json
+from collections.abc import Sequence
+from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_void_p
+from functools import cache, lru_cache, partial
+from typing import Any
+
+import jax
+
+from ..runtime.executable import HOST
+from .addresses import Kernel, Queue, kernel_for
+from .program import Program, published
+
+_TARGET = "pyhalgrad"
+_METADATA_EXTENSION = 1
+_ERROR_CODES = {ValueError: 3, MemoryError: 8}  # invalid argument; resource exhausted
+_INTERNAL_ERROR = 13
+
+
+def _struct(**fields: Any) -> Any:
+    """Nearly every structure starts with its size, and a chain of extensions."""
+    members = {"size": c_size_t, "extension": c_void_p} | fields
+    return type("Struct", (ctypes.Structure,), {"_fields_": list(members.items())})
+
+
+class _Extension(ctypes.Structure):
+    _fields_ = (("size", c_size_t), ("type", c_int), ("next", c_void_p), ("content", c_void_p))
+
+
+class _Text(ctypes.Structure):
+    _fields_ = (("start", c_void_p), ("length", c_size_t))
+
+
+_Version = _struct(major=c_int, minor=c_int)
+
+
+class _Metadata(ctypes.Structure):
+    _fields_ = (("size", c_size_t), ("version", _Version), ("traits", c_uint32))
+
+
+_Function = CFUNCTYPE(c_void_p, c_void_p)  # takes a structure, and gives an error or NULL
+_Api = _struct(
+    version=_Version,
+    internal=c_void_p,
+    create_error=_Function,
+    error_message=c_void_p,
+    destroy_error=c_void_p,
+    register_handler=c_void_p,
+    get_stream=_Function,
+    unused=c_void_p * 12,
+    get_device=_Function,
+)
+_ErrorArgs = _struct(message=c_char_p, code=c_int)
+_StreamArgs = _struct(context=c_void_p, stream=c_void_p)
+_DeviceArgs = _struct(context=c_void_p, device=c_int)
+_Buffer = _struct(dtype=c_int, data=c_void_p)
+_Buffers = _struct(count=c_int64, types=c_void_p, items=POINTER(POINTER(_Buffer)))
+_Attributes = _struct(count=c_int64, types=c_void_p, names=c_void_p, items=POINTER(POINTER(_Text)))
+_Frame = _struct(
+    api=POINTER(_Api),
+    context=c_void_p,
+    stage=c_int,
+    args=_Buffers,
+    results=_Buffers,
+    attributes=_Attributes,
+)
+
+
+def _kernel(program: Program, platform: str) -> Kernel:
+    if platform == "cpu":
+        return kernel_for(program, None)
+    from ..runtime import cuda  # type: ignore[attr-defined]
+
+    return kernel_for(program, cuda.target())
+
+
+@lru_cache(maxsize=1024)
+def _job(text: bytes, platform: str) -> tuple[Kernel, list[float]]:
+    digest, numbers = json.loads(text)
+    return _kernel(published(digest), platform), numbers
+
+
+def _ask(function: Any, question: Any) -> Any:
+    question.size = ctypes.sizeof(question)
+    if function(ctypes.byref(question)):
+        raise RuntimeError("XLA did not say which device and stream to run on")
+    return question
+
+
+def _queue(frame: Any) -> Queue:
+    from ..runtime import cuda  # type: ignore[attr-defined]
+
+    api = frame.api.contents
+    device = _ask(api.get_device, _DeviceArgs(context=frame.context)).device
+    return cuda.queue(device, _ask(api.get_stream, _StreamArgs(context=frame.context)).stream or 0)
+
+
+def _execute(frame: Any, platform: str) -> None:
+    """The one place where XLA's buffers become a kernel's arguments."""
+    text = frame.attributes.items[0].contents
+    kernel, numbers = _job(ctypes.string_at(text.start, text.length), platform)
+    arrays, results = (
+        [item.contents.data for item in buffers.items[: buffers.count]]
+        for buffers in (frame.args, frame.results)
+    )
+    queue = HOST if platform == "cpu" else _queue(frame)
+    kernel.launch(kernel.program.inputs(numbers, arrays) + results, queue)
+
+
+def _handle(platform: str, address: int) -> int | None:
+    frame = _Frame.from_address(address)
+    extension = frame.extension and _Extension.from_address(frame.extension)
+    if extension and extension.type == _METADATA_EXTENSION:
+        metadata = _Metadata.from_address(extension.content)
+        metadata.version, metadata.traits = frame.api.contents.version, 0
+        return None
+    try:
+        _execute(frame, platform)
+    except BaseException as error:  # ctypes would print it and carry on, with unwritten results.
+        code = _ERROR_CODES.get(type(error), _INTERNAL_ERROR)  # type: ignore[arg-type]
+        args = _ErrorArgs(ctypes.sizeof(_ErrorArgs), None, str(error).encode(), code)
+        return frame.api.contents.create_error(ctypes.byref(args))
+    return None
+
+
+@cache
+def _register(platform: str) -> Any:
+    """XLA holds only the handler's address, so the cache keeps it alive."""
+    handler = _Function(partial(_handle, platform))
+    name = "CUDA" if platform == "cuda" else platform
+    jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(handler), platform=name)
+    return handler
+
+
+def call(platform: str, *arrays: Any, program: Program, numbers: Sequence[float]) -> Sequence[Any]:
+    """The custom call that runs `program`. Its kernels are compiled now, not while XLA waits."""
+    _register(platform)
+    _kernel(program, platform)
+    results = [jax.ShapeDtypeStruct(*result) for result in program.results]
+    return jax.ffi.ffi_call(_TARGET, results)(*arrays, job=json.dumps([program.publish(), numbers]))
