@@ -1,0 +1,291 @@
+"""Random Halide pipelines, each fixed by its seed."""
+
+import random
+
+import halide as hl
+import numpy as np
+
+x, y, c = hl.vars("x y c")
+BOUNDARIES = ["repeat_edge"] * 3 + ["repeat_image", "mirror_image", "mirror_interior", "constant"]
+TAPS = 3
+
+
+class RandomPipeline:
+    """Inputs: two images, a guide that indices and conditions come from, taps, a gain, a count.
+
+    Every Func is `[x, y]` or `[x, y, c]`, is defined everywhere, and has values of order 1.
+    """
+
+    def __init__(self, seed, bits=64):
+        self.rng, self.type = random.Random(seed), hl.Float(bits)
+        self.channels = self.pick(0, 0, 0, 1, 2, 3)
+        self.rest = (c,) if self.channels else ()
+        a, b = (hl.ImageParam(self.type, 2 + len(self.rest), name) for name in "ab")
+        guide, self.taps = hl.ImageParam(self.type, 2, "guide"), hl.ImageParam(self.type, 1, "taps")
+        self.gain, self.count = hl.Param(self.type, "gain"), hl.Param(hl.Int(32), "count")
+        self.inputs = [a, b, guide, self.taps, self.gain, self.count]
+        self.width, self.height = a.width(), a.height()
+        self.guide = hl.BoundaryConditions.repeat_edge(guide)
+        self.funcs = [self.bounded(b), self.bounded(a)]
+        self.stages = [self.pick(*STAGES) for _ in range(self.pick(1, 2, 2, 3, 3, 4))]
+        for stage in self.stages:
+            self.funcs.append(stage(self))
+        value = self.funcs[-1][self.at(x, y)]
+        self.output = self.define(value + self.pick(*self.funcs)[self.at(x, y)] * value / 2)
+
+    def arguments(self, height, width, seed=0):
+        """The differentiable arguments, and the count. The guide stays off multiples of 1/4."""
+        rng, shape = np.random.default_rng(seed), (height, width)
+        a, b = rng.uniform(-1, 1, (2, *shape, *[self.channels] * bool(self.channels)))
+        guide = (rng.integers(0, 4, shape) + rng.uniform(0.1, 0.9, shape)) / 4
+        return [a, b, guide, rng.uniform(-1, 1, TAPS), np.float64(0.625)], int(rng.integers(0, 4))
+
+    def pick(self, *options):
+        return self.rng.choice(options)
+
+    def small(self):
+        return self.rng.randint(-3, 3)
+
+    def number(self, value):
+        return hl.cast(self.type, value)
+
+    def at(self, i, j):
+        return (i, j, *self.rest)
+
+    def define(self, value):
+        f = hl.Func()
+        f[self.at(x, y)] = value
+        return f
+
+    def bounded(self, f):
+        kind, box = self.pick(*BOUNDARIES), [(0, self.width), (0, self.height)]
+        box = [hl.Range(*ends) for ends in box]
+        f = self.define(f[self.at(x, y)])
+        if kind == "constant":
+            return hl.BoundaryConditions.constant_exterior(f, self.gain * self.pick(0, 0.5), box)
+        return getattr(hl.BoundaryConditions, kind)(f, box)
+
+    def source(self):
+        return self.pick(self.funcs[-1], self.funcs[-1], *self.funcs)
+
+    def level(self, i, j):
+        """0 to 3, from the data."""
+        return hl.clamp(hl.i32(self.guide[i, j] * 4), 0, 3)
+
+    def index(self, v, other, extent):
+        k, s = self.small(), self.pick(2, 2, 3)
+        return self.pick(
+            *[lambda: v] * 5,
+            *[lambda: v + k] * 5,
+            lambda: k - v,
+            lambda: extent - 1 - v,
+            lambda: s * v + k,
+            lambda: k - s * v,
+            lambda: (v + k) // s,
+            lambda: (k - v) // s,
+            lambda: (v + k) % s,
+            lambda: v // s * s + k,
+            lambda: v // 2 - 1 + 2 * (v % 2),
+            lambda: (2 * v + k) // 3,
+            lambda: (v + k) % extent,
+            lambda: v + self.count,
+            lambda: v * self.count,
+            lambda: v // (self.count + 1),
+            lambda: hl.i32(k),
+            lambda: other + k,
+            lambda: v + other // s,
+            lambda: v - other % s,
+            lambda: hl.clamp(v + k, 0, extent - 1),
+            lambda: hl.clamp(s * v + k, 1, 4),
+            lambda: hl.min(v, k + 2),
+            lambda: hl.max(v - 1, other),
+            lambda: hl.i32(hl.abs(v - k)),
+            lambda: v * v % 5,
+            lambda: v >> 1,
+            lambda: hl.select(v % 2 == 0, v + 1, v - 1),
+            lambda: hl.i32(hl.floor(v * 0.75)),
+            lambda: v + self.level(v, other) - 1,
+            lambda: self.level(v, other),
+        )()
+
+    def read(self, i=x, j=y):
+        place = self.index(i, j, self.width), self.index(j, i, self.height)
+        channel = [self.pick(c, c, c, 0, self.channels - 1 - c) for _ in self.rest]
+        return self.source()[(*place, *channel)]
+
+    def near(self, i=x, j=y):
+        return self.source()[self.at(i, j)]
+
+    def condition(self, i, j):
+        k = self.small()
+        return self.pick(
+            lambda: self.guide[i, j] > 0.5,
+            lambda: (i + j) % 2 == 0,
+            lambda: i <= j + k,
+            lambda: i + k < self.width,
+            lambda: (i > k) & (j != 1),
+        )()
+
+    def mix(self, u, v, i=x, j=y):
+        return self.pick(
+            lambda: (u + v) / 2,
+            lambda: u * self.gain - v / 2,
+            lambda: u * v,
+            lambda: hl.sin(u + 2 * v),
+            lambda: u / (1 + v * v),
+            lambda: hl.tanh(u) * hl.exp(-v * v),
+            lambda: hl.sqrt(u * u + 1) - v / 2,
+            lambda: hl.max(u, v / 2 + 0.125),
+            lambda: hl.lerp(u, v, self.guide[i, j]),
+            lambda: hl.select(self.condition(i, j), u, v * v),
+            lambda: hl.select(self.guide[i, j] > 0.5, u * hl.sqrt(self.guide[i, j] - 0.5), v),
+        )()
+
+    def window(self):
+        """An RDom of two variables, perhaps empty, perhaps with a predicate."""
+        extents = [self.pick(1, 2, 3, 5, self.count, self.count + 1) for _ in "xy"]
+        r = hl.RDom([(self.pick(0, 0, -1, 1, -self.count), n) for n in extents])
+        if self.pick(0, 0, 1):
+            r.where(self.pick(self.condition(x + r.x, y + r.y), r.x * r.x + r.y * r.y < 3))
+        return r
+
+    def everywhere(self):
+        r = hl.RDom([(0, self.width), (0, self.height)])
+        if self.pick(0, 0, 1):
+            r.where(self.condition(r.x, r.y))
+        return r
+
+    def combine(self, f, at, value, *kinds):
+        kind = self.pick(*kinds)
+        f[at] = {
+            "add": lambda: f[at] + value / 4,
+            "subtract": lambda: f[at] - value / 4,
+            "max": lambda: hl.max(f[at], value),
+            "min": lambda: hl.min(value, f[at]),
+            "product": lambda: f[at] * hl.cos(value),
+            "overwrite": lambda: value,
+            "recur": lambda: hl.sin(f[at] / 2 + value),
+        }[kind]()
+        return f
+
+    def start(self):
+        return self.define(self.pick(self.number(0.25), self.number(0), self.near()))
+
+    def pointwise(self):
+        return self.define(self.mix(self.read(), self.read()))
+
+    def stencil(self):
+        f, s = self.source(), self.pick(1, 1, 2)
+        taps = (f[self.at(s * x + self.small(), y + self.small())] * self.taps[k] for k in range(3))
+        return self.define(sum(taps) / 2)
+
+    def boundary(self):
+        return self.bounded(self.pointwise())
+
+    def interpolate(self):
+        f, position = self.source(), x + self.guide[x, y] * 4 - 2
+        i = hl.clamp(hl.i32(hl.floor(position)), -2, self.width + 1)
+        return self.define(hl.lerp(f[self.at(i, y)], f[self.at(i + 1, y)], position - i))
+
+    def reduction(self):
+        r = self.window()
+        i = self.pick(x + r.x, x - r.x, 2 * x + r.x, x + 2 * r.x, (x + r.x) // 2, 3 * x - r.x, r.x)
+        value = self.pick(self.near, self.near, self.read)(i, y + r.y)
+        value *= self.pick(1, self.taps[r.x % TAPS], self.near())
+        kinds = ["add"] * 4 + ["subtract", "max", "min", "product", "recur", "overwrite"]
+        return self.combine(self.start(), self.at(x, y), value + 0 * r.x, *kinds)
+
+    def statistic(self):
+        """A mean or an extreme of a row, a column or the whole image."""
+        r, rows = hl.RDom([(0, self.width), (0, self.height)]), hl.RDom([(0, self.height)])
+        columns, f = hl.RDom([(0, self.width)]), hl.Func()
+        at, value, count = self.pick(
+            (self.rest, self.near(r.x, r.y), self.width * self.height),
+            ((x, *self.rest), self.near(x, rows.x), self.height),
+            ((y, *self.rest), self.near(columns.x, y), self.width),
+        )
+        f[at] = self.pick(lambda: hl.sum(value * value) / count, lambda: hl.maximum(value))()
+        return self.define(self.mix(self.near(), f[at]))
+
+    def scatter(self):
+        r = self.everywhere()
+        at = self.at(self.index(r.x, r.y, self.width), self.index(r.y, r.x, self.height))
+        kinds = ["add"] * 3 + ["max", "overwrite", "overwrite", "recur"]
+        value = self.mix(self.near(r.x, r.y), self.near(r.x, r.y), r.x, r.y)
+        f = self.combine(self.start(), at, value, *kinds)
+        return self.define(f[self.at(x, y)] / hl.sqrt(1 + f[self.at(x, y)] ** 2))
+
+    def splat(self):
+        """A histogram for each cell of a coarse grid, read back at each pixel's own level."""
+        z, s = hl.Var("z"), self.pick(1, 2, 4)
+        r, grid = hl.RDom([(0, s), (0, s)]), hl.Func()
+        i, j = x * s + r.x - s // 2, y * s + r.y
+        grid[(x, y, z, *self.rest)] = self.number(0)
+        grid[(x, y, self.level(i, j), *self.rest)] += self.near(i, j) / s
+        return self.define(grid[(x // s, y // s, self.level(x, y), *self.rest)])
+
+    def in_place(self):
+        f = self.define(self.near())
+        for _ in range(self.pick(1, 2)):
+            k, m = self.pick(0, 1, 2, self.width - 1), self.small()
+            i, j, u, v = self.pick((x, y, x, y), (k, y, m, y), (x, k, x, m), (k, m, m, k))
+            i, j, u, v = (hl.i32(n) if isinstance(n, int) else n for n in (i, j, u, v))
+            f[self.at(i, j)] = self.mix(f[self.at(u, v)], self.near(i, j), i, j)
+        return f
+
+    def scan(self):
+        f, along_x = self.start(), self.pick(True, False)
+        extent, first = self.width if along_x else self.height, self.pick(0, 1)
+        r = hl.RDom([(first, extent - first)])
+        if not self.pick(0, 1, 1, 1):
+            r.where(self.condition(r.x, y) if along_x else self.condition(x, r.x))
+        step = self.pick(1, 1, -1, -1, 2)
+        here = r.x * step if step > 0 else extent - 1 - r.x
+
+        def line(i):
+            return (i, y) if along_x else (x, i)
+
+        back = self.pick(here - step, here - step, here - 2 * step, here + 1, here // 2)
+        back = self.pick(back, back, back, hl.max(back, 0), here - self.level(*line(here)))
+        earlier = f[self.at(*line(back))] * self.pick(0.5, self.gain, self.guide[line(here)] / 2)
+        earlier += self.pick(0, f[self.at(*line(here))] / 4, f[self.at(*line(here - 2))] / 4)
+        value = earlier + self.near(*line(here)) / 2
+        f[self.at(*line(here))] = self.pick(value, value, hl.sin(value))
+        return f
+
+    def sweep(self):
+        """A recurrence over two variables, or repeated passes along one."""
+        f, r = self.start(), self.everywhere()
+        if self.pick(0, 1):
+            r = hl.RDom([(0, self.width), (0, self.count)])
+            at, one, other = (r.x, y), (r.x - 1, y), (r.x + 1, y)
+        else:
+            i, j = self.pick((r.x, r.y), (self.width - 1 - r.x, r.y))
+            at, one, other = (i, j), (i - 1, j), (i + self.pick(0, 1), j - 1)
+        f[self.at(*at)] = (hl.sin(f[self.at(*one)]) + f[self.at(*other)] + self.near(*at)) / 3
+        return f
+
+    def tuples(self):
+        f, at = self.define((self.near(), self.near())), self.at(x, y)
+        if self.pick(0, 1):
+            r = self.window()
+            (u, v), term = (f[at][0], f[at][1]), self.near(x + r.x, y + r.y) / 4
+            f[at] = self.pick((u + term, v + term * term), (v + term, u * hl.cos(term)))
+        else:
+            r = hl.RDom([(1, self.width - 1)])
+            u, v = (f[self.at(r.x - 1, y)][k] for k in (0, 1))
+            f[self.at(r.x, y)] = (hl.sin(v) / 2 + self.near(r.x, y), u * self.gain)
+        return self.define(self.mix(f[at][0], f[at][1]))
+
+    def argmax(self):
+        r = hl.RDom([(-1, 3)])
+        best = self.pick(hl.argmax, hl.argmin)(self.guide[x + r.x, y])
+        return self.define(self.near(x + hl.clamp(best[0], -1, 1), y) * best[1])
+
+
+STAGES = [
+    getattr(RandomPipeline, name)
+    for name in ["pointwise", "reduction", "scan", "scatter"] * 2
+    + ["stencil", "boundary", "interpolate", "reduction", "statistic", "splat", "in_place"]
+    + ["sweep", "tuples", "argmax"]
+]
