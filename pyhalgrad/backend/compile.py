@@ -93,7 +93,7 @@ def compile_kernels(jobs: Mapping[Path, Code], target: Target) -> None:
             source.write_bytes(hl.serialize_pipeline(emit(code)))
             arguments = [[f"p{i}", *type, None] for i, type in enumerate(code.params)]
             arguments += [
-                [f"in{i}", *type, len(dims)] for i, (type, dims) in enumerate(code.inputs)
+                [f"in{i}", *type, len(dims)] for i, (type, dims, _) in enumerate(code.inputs)
             ]
             request = [str(source), str(path), path.stem, _halide_target(code, target), arguments]
             results.append(threads.submit(run, request))

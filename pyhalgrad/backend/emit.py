@@ -29,6 +29,11 @@ def _fix_strides(buffer: Any, extents: Sequence[int]) -> None:
         buffer.dim(d).set_bounds(0, count)
 
 
+def _share_strides(buffer: Any, model: Any) -> None:
+    for d in range(1, buffer.dimensions()):
+        buffer.dim(d).set_stride(model.dim(d).stride())
+
+
 def _element(call: Any, count: int, k: int) -> hl.Expr:
     return as_expr(call if count == 1 else call[k])
 
@@ -38,8 +43,12 @@ class Emitter:
         self.code = code
         self.params = [hl.Param(halide_type(t), f"p{i}") for i, t in enumerate(code.params)]
         self.inputs = []
-        for i, (type, extents) in enumerate(code.inputs):
+        for i, (type, extents, like) in enumerate(code.inputs):
             self.inputs.append(hl.ImageParam(halide_type(type), len(extents), f"in{i}"))
+            if like != i:
+                _share_strides(self.inputs[-1], self.inputs[like])
+                for d in range(len(extents)):
+                    self.inputs[-1].dim(d).set_min(self.inputs[like].dim(d).min())
             _fix_strides(self.inputs[-1], extents)
         self.stages: list[hl.Func] = []
         self.vars = [hl.Var(f"x{d}") for d in range(max(len(n.box) for n in code.nests))]
@@ -70,6 +79,8 @@ class Emitter:
         for v, ends in zip(self.vars, nest.box, strict=False):
             f.bound(v, translate(ends[0]), translate(extent(ends)))
         f.compute_root()
+        for buffer in f.output_buffers()[1:] if nest.is_sink else ():
+            _share_strides(buffer, f.output_buffers()[0])
         if nest.vector is not None and nest.vector.op is Op.VAR and not nest.is_sink:
             f.align_storage(self.vars[nest.vector.attr], 8)
 

@@ -1,6 +1,7 @@
 """Reductions and scatters, in the forms that run in parallel and add up accurately."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -8,9 +9,18 @@ from ..ir.bounds import as_clamp, demand
 from ..ir.expr import MEMORY, ZERO, Expr, const, free_variables, rvar, var, variables
 from ..ir.func import Box, Func, Kind, Range, Write, define, extent, fold, reduce
 from ..ir.nominal import is_long, nominal_volume
-from ..ir.simplify import apply, cast, clamp, maximum, minimum
+from ..ir.simplify import apply, cast, clamp, maximum, minimum, operands, total
 from ..ir.types import F32, F64, I32, Op
-from ..ir.walk import Transformer, is_gather, outline, substitute
+from ..ir.walk import (
+    Transformer,
+    funcs,
+    inlined,
+    is_gather,
+    outline,
+    producers,
+    reads_of,
+    substitute,
+)
 from .costs import Machine, arithmetic
 
 _MOST_TASKS = 64
@@ -62,6 +72,10 @@ class Reductions(NamedTuple):
 def prepare_folds(outputs: Sequence[tuple[Func, Box]], machine: Machine) -> Reductions:
     boxes = demand(outputs)
     tasks: dict[Func, Expr] = {}
+    largest: dict[Func, int] = {}  # the most points that any Func it needs has
+    for f in funcs(boxes):
+        own = nominal_volume(filter(is_long, boxes[f]))
+        largest[f] = max([own, *(largest[p] for p in producers(f))])
 
     def on_func(old: Func, f: Func) -> Func:
         if f.kind is not Kind.FOLD:
@@ -75,7 +89,7 @@ def prepare_folds(outputs: Sequence[tuple[Func, Box]], machine: Machine) -> Redu
         independent = nominal_volume(e for d, e in enumerate(box) if f.is_pure(d) and is_long(e))
         if not long or independent >= 32:
             return f
-        count = _task_count(f, box, machine)
+        count = _task_count(f, box, max(1, largest[old] // nominal_volume(f.domain) // 2))
         writes = [Write((*index, var(f.rank)), values) for index, values in f.writes]
         partial = fold(f"{f.name}_partial", f.attr, f.domain, writes)
         tasks[partial] = count
@@ -93,22 +107,54 @@ def volume(box: Sequence[Range]) -> Expr:
     return math.prod((cast(F64, maximum(extent(ends), 0)) for ends in box), start=const(1, F64))
 
 
-def _task_count(f: Func, box: Sequence[Range], machine: Machine) -> Expr:
-    """It depends on shapes alone, never on the threads, so results repeat bit for bit."""
-    work = volume(
-        [*f.domain, *(ends for d, ends in enumerate(box) if f.is_pure(d) and is_long(ends))]
-    )
-    count = work / _TASK_WORK
+def _task_count(f: Func, box: Sequence[Range], weight: int) -> Expr:
+    """It depends on shapes alone, never on the threads, so results repeat bit for bit.
+
+    `weight` is how many elements it takes to compute one of those that `f` adds up.
+    """
+    batch = [ends for d, ends in enumerate(box) if f.is_pure(d) and is_long(ends)]
+    count = volume([*f.domain, *batch]) * (weight / _TASK_WORK)
     if f.scatters:  # Each task clears, and later adds up, a copy of the target.
-        count = minimum(
-            count,
-            maximum(
-                volume(f.domain)
-                / (4 * volume([b for d, b in enumerate(box) if not f.is_pure(d)]) + 1),
-                2,
-            ),
-        )
+        target = volume([ends for d, ends in enumerate(box) if not f.is_pure(d)])
+        count = minimum(count, maximum(volume(f.domain) * weight / (4 * target + 1), 2))
     return clamp(cast(I32, minimum(count, _MOST_TASKS)), 1, _MOST_TASKS)
+
+
+def merge_sums(outputs: Sequence[Func]) -> list[Func]:
+    """Two sums over one domain, that are only ever added to each other, become one."""
+    uses = Counter(read.func for f in funcs(outputs) for read in reads_of(f))
+    uses.update(outputs)
+
+    def on_func(old: Func, f: Func) -> Func:
+        uses[f] = uses[old]
+        if f.kind is not Kind.MAP:
+            return f
+        groups: dict[object, list[Expr]] = {}
+        for i, term in enumerate(operands(Op.ADD, f.values[0])):
+            while term.op is Op.READ and term.func.kind is Kind.MAP and uses[term.func] == 1:
+                inner = term.func.values[0]
+                if term.func.attr is not None or inner.op is not Op.READ:
+                    break
+                term = inlined(term.func, term.args)
+            g = term.func if term.op is Op.READ else f
+            is_sum = g.kind is Kind.FOLD and g.attr is Op.ADD and uses[g] == 1 and not margins(g)
+            key = (g.domain, term.args, *map(g.is_pure, range(g.rank))) if is_sum else i
+            groups.setdefault(key, []).append(term)
+        if all(len(terms) == 1 for terms in groups.values()):
+            return f
+        parts = []
+        for first, *rest in groups.values():
+            if rest:
+                merged = first.func.replace(
+                    writes=sum((t.func.writes for t in rest), first.func.writes)
+                )
+                uses[merged], first = 1, merged[first.args]
+            parts.append(first)
+        f = f.replace(values=(total(parts),))
+        uses[f] = uses[old]
+        return f
+
+    return list(map(Transformer(on_func=on_func).func, outputs))
 
 
 def _edge_folds(f: Func, found: Mapping[int, Margin]) -> Func:

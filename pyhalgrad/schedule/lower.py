@@ -12,7 +12,7 @@ from ..ir.types import F64, I32, Op
 from ..ir.walk import Rewriter, at, nodes, postorder, producers, reads_of, substitute
 from .costs import Machine, period_of
 from .folds import volume
-from .plan import Buffer, Code, Nest, Step, Update
+from .plan import Buffer, Code, Input, Nest, Step, Update
 from .stages import Kernel, Stage
 from .tiles import Body, choose_tile, piece, propagate, tile_counts
 
@@ -58,24 +58,28 @@ class _Storage:
         self.places[f, component] = buffer, order, phase
 
 
-def _bodies(kernel: Kernel, machine: Machine) -> list[Body]:
-    def is_inlined(f: Func) -> bool:
-        return kernel.homes.get(f, f) is None
+def _expanded(stage: Stage) -> list[Func]:
+    """A stage's Funcs, with all that the stage itself computes inlined."""
 
-    expanded: dict[Func, Expr] = {}
+    def is_inlined(f: Func) -> bool:
+        return stage.kernel.homes.get(f, f) in (None, stage)
+
+    values: dict[Func, Expr] = {}
     expand = Rewriter(
-        lambda e, args: (
-            at(expanded[e.func], args) if e.op is Op.READ and is_inlined(e.func) else None
-        )
+        lambda e, args: at(values[e.func], args) if e.op is Op.READ and e.func in values else None
     )
-    roots = [p for stage in kernel.stages for f in stage.funcs for p in producers(f)]
+    roots = [p for f in stage.funcs for p in producers(f)]
     for f in postorder(filter(is_inlined, roots), lambda f: filter(is_inlined, producers(f))):
-        expanded[f] = expand(f.values[0])
+        values[f] = expand(f.values[0])
+    return [f.map_exprs(expand) for f in stage.funcs]
+
+
+def _bodies(kernel: Kernel, machine: Machine) -> list[Body]:
     bodies: list[Body] = []
     read: set[Stage | None] = set()
     for stage in reversed(kernel.stages):
         if stage.is_sink or stage in read:  # Inlining can simplify away a stage's last reader.
-            funcs = [f.map_exprs(expand) for f in stage.funcs]
+            funcs = _expanded(stage)
             bodies.append(Body(stage, funcs, *_vector_shape(stage, funcs, machine)))
             read |= {kernel.homes.get(r.func) for f in funcs for r in reads_of(f)}
     return bodies[::-1]
@@ -150,7 +154,11 @@ def _step(
     strict |= any(
         e.type == F64 and e.op in (Op.MUL, Op.DIV) and e.mask & VARYING for e in everything
     )
-    inputs = tuple((b.type, _constant_extents(b)) for b in anonymous.inputs)
+    shapes = [(b.box, b.extents) for b in anonymous.inputs]
+    inputs = tuple(
+        Input(b.type, _constant_extents(b), shapes.index((b.box, b.extents)))
+        for b in anonymous.inputs
+    )
     code = Code(tuple(p.type for p in anonymous.params), inputs, nests, strict)
     names = [", ".join(f.name for f in body.funcs) for body in bodies]
     return Step(

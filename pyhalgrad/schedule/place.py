@@ -5,7 +5,7 @@ wherever the cost model says, beside any sibling whose loops it can share.
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
@@ -23,7 +23,7 @@ from .stages import Kernel, Result, Span, Stage
 
 # Halide's compile time grows faster than linearly, so neither stages nor kernels may grow large.
 _STAGE_SIZE, _KERNEL_SIZE, _KERNEL_STAGES = 700, 2200, 24
-_ACCUMULATORS = 12
+_TUPLE = {Kind.MAP: 32, Kind.FOLD: 12}  # Funcs in one stage
 _WINDOW = 16  # a Func with more values than this for each pixel is stored only for a large gain
 
 Index = tuple[Expr, ...]
@@ -71,7 +71,12 @@ class _Placer:
     def __init__(self, results: Sequence[Result], tasks: Mapping[Func, Expr], machine: Machine):
         self.tasks, self.machine = tasks, machine
         self.boxes = demand((part, r.box) for r in results for part in r.parts)
-        self.order = funcs(part for r in results for part in r.parts)
+        # In layers, so that siblings such as a Func's channels are placed one after the other.
+        height: dict[Func, int] = {}
+        for f in funcs(part for r in results for part in r.parts):
+            height[f] = 1 + max((height[p] for p in producers(f)), default=0)
+        self.order = sorted(height, key=height.__getitem__)
+        readers = Counter(p for f in self.order for p in producers(f))
         self.boxes |= {f: f.domain for f in self.order if f.is_input}
         self.long = {f: [d for d, e in enumerate(self.boxes[f]) if is_long(e)] for f in self.order}
         self.sites: dict[Func, Sites] = defaultdict(dict)
@@ -80,11 +85,12 @@ class _Placer:
         self.arithmetic = cache(lambda f: costs.arithmetic(f.exprs, machine.lanes))
         self._size = cache(costs.code_size)
         # What a Func's producers cost, if each is computed again or fetched, whichever is cheaper.
+        # Each reader of a producer bears its share.
         self.upstream: dict[Func, float] = {}
         total: dict[Func, float] = {}
         for f in self.order:
             self.upstream[f] = sum(
-                self._fetch(p) if p.is_input else min(total[p], 2 * self._fetch(p))
+                (self._fetch(p) if p.is_input else min(total[p], 2 * self._fetch(p))) / readers[p]
                 for p in producers(f)
             )
             steps = nominal_volume(e for d, e in enumerate(self.boxes[f]) if f.is_pure(d))
@@ -238,7 +244,12 @@ class _Placer:
                 for index in indices:
                     self._note(f, stage, index)
             return
-        stage = self._join(self._stage(kernel, f, self.boxes[f], option.tile), _downstream(sites))
+        new = self._stage(kernel, f, self.boxes[f], option.tile)
+        barred = _downstream(c for stage in sites for c in stage.consumers)
+        # A reader that takes only the point it is at can compute `f` and store it for the others.
+        here = [variables(f.rank)] if f.kind is Kind.MAP else []
+        stage = self._join(new, barred | {s for s in sites if list(sites[s]) != here}, sites)
+        sites = {s: indices for s, indices in sites.items() if s is not stage}
         stage.consumers |= dict.fromkeys(sites)
         kernel.homes[f] = stage
         self._charge_reads(f, sites)
@@ -259,7 +270,7 @@ class _Placer:
         stage.size += self._size(f) - (index is not None)
         stage.work += self._steps(stage, index) * self.arithmetic(f)
 
-    def _join(self, new: Stage, barred: set) -> Stage:
+    def _join(self, new: Stage, barred: set, liked: Iterable[Stage] = ()) -> Stage:
         """Add a one-Func stage to its kernel, as part of a sibling if one has the same loops."""
         f = new.lead
 
@@ -269,8 +280,10 @@ class _Placer:
             return shape, stage.whole, stage.tile, stage.vector, stage.axes, stage.result
 
         can_share = f.kind in (Kind.MAP, Kind.FOLD)
-        for stage in reversed(new.kernel.stages) if can_share else ():
-            has_room = stage.size + self._size(f) < _STAGE_SIZE and len(stage.funcs) < _ACCUMULATORS
+        for stage in [*liked, *reversed(new.kernel.stages)] if can_share else ():
+            has_room = (
+                stage.size + self._size(f) < _STAGE_SIZE and len(stage.funcs) < _TUPLE[f.kind]
+            )
             if has_room and stage not in barred and loops(stage) == loops(new):
                 stage.funcs.append(f)
                 break

@@ -47,11 +47,17 @@ class Nest(NamedTuple):
     layout: tuple[int, ...] | None
 
 
+class Input(NamedTuple):
+    type: Type
+    extents: tuple[int, ...]  # each where constant, or 0
+    like: int  # the first input that is laid out the same, and so can share its addresses
+
+
 class Code(NamedTuple):
     """A kernel's source. It has no names and no sizes, so equal kernels compile once."""
 
     params: tuple[Type, ...]
-    inputs: tuple[tuple[Type, tuple[int, ...]], ...]  # with each extent where constant, or 0
+    inputs: tuple[Input, ...]
     nests: tuple[Nest, ...]
     strict: bool
 

@@ -11,7 +11,7 @@ from ..ir.types import Op
 from ..ir.verify import verify
 from ..ir.walk import Transformer, funcs, postorder
 from .costs import Machine
-from .folds import prepare_folds
+from .folds import merge_sums, prepare_folds
 from .lower import lower
 from .place import place
 from .plan import Plan
@@ -26,7 +26,7 @@ def make_plan(program: Program, machine: Machine) -> Plan:
     program, prelude = _split_off_sizes(program)
     results = [_spelled_out(i, output) for i, output in enumerate(program.outputs)]
     boxes = [result.box for result in results for _ in result.parts]
-    parts = split_channels([part for result in results for part in result.parts])
+    parts = split_channels(merge_sums([part for result in results for part in result.parts]))
     parts = list(map(inline_trivial().func, parts))
     parts = clamp_gathers(list(zip(parts, boxes, strict=True)))
     parts = list(map(inline_trivial().func, share_work(parts, machine.lanes)))
