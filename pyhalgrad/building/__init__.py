@@ -1,0 +1,1 @@
+"""What CMake runs: it compiles the built-in filters, and users' modules, ahead of time."""

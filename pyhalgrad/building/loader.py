@@ -1,0 +1,30 @@
+"""Fills a user's extension with its operators, when it is imported."""
+
+import pickle
+from types import ModuleType
+from typing import Any
+
+from ..operators import Operator
+from ..runtime import programs
+
+
+class BuiltOperator(Operator):
+    def with_shape(self, shape: Any) -> Operator:
+        """This operator with another output shape, given as `phg.operator` takes it."""
+        source, settings, _, *rest = self._arguments
+        return Operator(source, settings, shape, *rest)
+
+
+def populate(module: ModuleType, data: bytes) -> None:
+    """`data` was pickled into the extension by its build, and is as trusted as its machine code."""
+    try:
+        entries = pickle.loads(data)
+    except Exception as error:
+        message = f"{module.__name__} was built with another version of pyhalgrad; build it again"
+        raise ImportError(message, name=module.__name__) from error
+    for source, relax, documentation in entries:
+        operator = BuiltOperator(source, relax=relax)
+        operator.__doc__ = documentation
+        setattr(module, source.name, operator)
+    vars(module)["__all__"] = [source.name for source, *_ in entries]
+    programs.add_prebuilt(str(module.__file__))

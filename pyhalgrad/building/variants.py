@@ -1,0 +1,209 @@
+"""The programs that a user's generator is compiled to ahead of time."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..backend.generators import Port, Source
+from ..ir.types import Type
+from ..operators import Operator
+from ..shapes import Shape
+from ..tracing import trees
+from ..tracing.arrays import WHITE
+from ..tracing.graph import Graph, recording
+from ..tracing.lowering import Structure
+from ..tracing.templates import Template
+from ..tracing.values import CHANNELS, FLOAT32, Traced, leaf, lift, traced
+from ..transforms import vjp
+
+# Sample extents, from the first dimension on. Programs depend only on which extents are equal,
+# which are channels, and which are no longer than a kernel or a table.
+_SIDES, _SHORT = (128, 96), 16
+_LONGEST_SHORT = 64
+
+
+class Argument(NamedTuple):
+    name: str
+    dtype: np.dtype
+    rank: int
+    role: str  # "READ", "WRITTEN" or "OPTIONAL", as in library.h
+
+
+class Variant(NamedTuple):
+    graph: Graph
+    nodes: list[Traced]  # one for each argument
+    channels_last: bool
+
+
+class Function(NamedTuple):
+    """A function of the C library. Its last variant takes any extents."""
+
+    name: str
+    documentation: str
+    arguments: list[Argument]
+    variants: list[Variant]
+
+
+class _Form(NamedTuple):
+    """Halide extents for each input, and for each output unless the default will do."""
+
+    inputs: list[Shape]
+    outputs: list[Shape] | None
+    channels_last: bool
+
+    def shape(self, extents: Shape) -> Shape:
+        is_moved = self.channels_last and len(extents) == 3
+        return (extents[1], extents[0], extents[2]) if is_moved else extents[::-1]
+
+
+def _blank(shape: Shape, dtype: np.dtype) -> Any:
+    return np.broadcast_to(np.zeros((), dtype), shape) if shape else 0.0
+
+
+@dataclass
+class Pipeline:
+    source: Source
+    documentation: str
+    relax: bool
+    shapes: Mapping[str, Shape]  # what the user expects of some inputs, in NumPy's order
+
+    def __post_init__(self) -> None:
+        self.fixed = Template(self.source, self.relax).fixed_extents
+        self.results = [
+            Argument(
+                port.name + f"_{i}" * (len(port.types) > 1),
+                FLOAT32 if self.relax and type.kind in "iu" else type.dtype,
+                port.rank or 0,
+                "WRITTEN",
+            )
+            for port in self.source.outputs
+            for i, type in enumerate(port.types)
+        ]
+        self.real_results = [i for i, a in enumerate(self.results) if a.dtype.kind == "f"]
+        self.real_inputs = [
+            i for i, port in enumerate(self.source.inputs) if self._is_real(port, port.types[0])
+        ]
+        self.has_gradient = bool(self.real_inputs and self.real_results)
+        for name, _, rank in self.source.inputs:
+            if len(self.shapes.get(name, [0] * (rank or 0))) != (rank or 0):
+                raise ValueError(f"SHAPES: '{name}' of {self.source.name} has {rank or 0} axes")
+
+    def _is_real(self, port: Port, type: Type) -> bool:
+        return type.is_float or (self.relax and bool(port.rank) and type.dtype in WHITE)
+
+    def _usual(self, channels: int, channels_last: bool) -> _Form:
+        """Inputs that the user says nothing about are images of one size, or short tables."""
+        inputs = []
+        for (name, _, rank), fixed in zip(self.source.inputs, self.fixed, strict=False):
+            rank = rank or 0
+            guess = (*_SIDES, channels)[:rank] if rank in (2, 3) else (_SHORT,) * rank
+            extents = self.shapes[name][::-1] if name in self.shapes else guess
+            inputs.append(tuple(fixed.get(d, n) for d, n in enumerate(extents)))
+        return _Form(inputs, None, channels_last)
+
+    def _general(self) -> _Form:
+        """No two free extents are equal, and none is as short as a channel axis."""
+        short, long = itertools.count(CHANNELS + 1), itertools.count(1000)
+        outputs = [(*_SIDES, *[_SHORT] * (p.rank or 0))[: p.rank or 0] for p in self.source.outputs]
+        free = [
+            tuple(
+                fixed.get(d) or next(long if n > _LONGEST_SHORT else short)
+                for d, n in enumerate(extents)
+            )
+            for extents, fixed in zip(
+                [*self._usual(3, False).inputs, *outputs], self.fixed, strict=True
+            )
+        ]
+        return _Form(free[: -len(outputs)], free[-len(outputs) :], False)
+
+    def _forms(self, *kinds: tuple[int, bool]) -> Iterator[_Form]:
+        """Those of `kinds` that need no `shape`, and that the generator's own constraints allow."""
+        has_channels = any(port.rank == 3 for port in self.source.inputs)
+        for kind in kinds if has_channels else [(1, False)]:
+            form = self._usual(*kind)
+            try:
+                with recording():
+                    self._operator(form)(*self._samples(form))
+            except ValueError:
+                continue
+            yield form
+
+    def _operator(self, form: _Form) -> Operator:
+        shape = form.outputs and [form.shape(extents) for extents in form.outputs]
+        return Operator(self.source, {}, shape, self.relax, -1 if form.channels_last else None)
+
+    def _samples(self, form: _Form) -> list[Any]:
+        ports = zip(self.source.inputs, form.inputs, strict=True)
+        return [_blank(form.shape(extents), port.types[0].dtype) for port, extents in ports]
+
+    def _vjp(self, operator: Operator, values: Sequence[Any]) -> Any:
+        def real_part(*reals: Any) -> tuple:
+            changed = dict(zip(self.real_inputs, reals, strict=True))
+            results = trees.leaves(operator(*(changed.get(i, x) for i, x in enumerate(values))))
+            return tuple(results[i] for i in self.real_results)
+
+        return vjp(real_part, *(values[i] for i in self.real_inputs))
+
+    def python_programs(self) -> list[Structure]:
+        forms = list(self._forms((3, True), (3, False), (1, False)))
+        with recording() as structures:
+            for form in forms:
+                operator, values = self._operator(form), self._samples(form)
+                operator(*values)
+                if self.has_gradient:
+                    self._vjp(operator, values)
+        return structures
+
+    def _variant(self, form: _Form, written: Sequence[Argument], is_gradient: bool) -> Variant:
+        operator = self._operator(form)
+        with traced(order=0):
+            given = [lift(x) for x in self._samples(form)]
+            if is_gradient:
+                outputs, pullback = self._vjp(operator, given)
+                cotangents = [
+                    leaf(_blank(y.shape, y.dtype), y.shape, self.results[i].dtype)
+                    for i, y in zip(self.real_results, outputs, strict=True)
+                ]
+                found, given = pullback(tuple(cotangents)), given + cotangents
+            else:
+                found = trees.leaves(operator(*given))
+            results = [
+                y if y.dtype == a.dtype else y.astype(a.dtype)
+                for y, a in zip(found, written, strict=True)
+            ]
+        return Variant(Graph(results), given + results, form.channels_last)
+
+    def c_functions(self) -> Iterator[Function]:
+        name = self.source.name
+        forms = [*self._forms((3, True), (3, False)), self._general()]
+        inputs = [
+            Argument(p.name, p.types[0].dtype, p.rank or 0, "READ") for p in self.source.inputs
+        ]
+        variants = [self._variant(form, self.results, False) for form in forms]
+        yield Function(name, self.documentation, inputs + self.results, variants)
+        if not self.has_gradient:
+            print(
+                f"{name} has no real input or no real output, so it gets no {name}_vjp; see RELAX"
+            )
+            return
+        cotangents = [
+            a._replace(name=f"{a.name}_cotangent", role="READ")
+            for a in map(self.results.__getitem__, self.real_results)
+        ]
+        gradients = [
+            Argument(
+                f"{a.name}_gradient",
+                a.dtype if a.dtype.kind == "f" else FLOAT32,
+                a.rank,
+                "OPTIONAL",
+            )
+            for a in map(inputs.__getitem__, self.real_inputs)
+        ]
+        variants = [self._variant(form, gradients, True) for form in forms]
+        text = (
+            f"The gradients of {name}'s inputs, given cotangents of its outputs. Any may be NULL."
+        )
+        yield Function(f"{name}_vjp", text, inputs + cotangents + gradients, variants)
