@@ -37,6 +37,17 @@ class FixedImage(hl.ImageParam):
         return hl.i32(self.extents[2])
 
 
+class ClampedImage(hl.Func):
+    """An input that can be read anywhere, as the gradient of a pyramid reads it."""
+
+    def __init__(self, image: FixedImage) -> None:
+        super().__init__(f"{image.name()}_clamped")
+        at = tuple(hl.vars("x y c w")[: image.dimensions()])
+        self[at] = hl.BoundaryConditions.repeat_edge(image, _box(image.extents[::-1]))[at]
+        self.width, self.height, self.channels = image.width, image.height, image.channels
+        self.dim = image.dim
+
+
 def _box(shape: tuple[int, ...]) -> list[hl.Range]:
     return [hl.Range(0, extent) for extent in reversed(shape)]
 
@@ -85,11 +96,25 @@ def _funcs(work: str, output: hl.Func, other: FixedImage, inputs: dict[str, Any]
     wanted = list(inputs.values())[work == "fit" :]
     return [
         first,
-        *(derivative[x, -1] if isinstance(x, FixedImage) else derivative[x] for x in wanted),
+        *(derivative[x] if isinstance(x, hl.Param) else derivative[x, -1] for x in wanted),
     ]
 
 
 def compiled(problem: Problem, scheduler: str, work: str) -> Callable[[], Sequence[Any]]:
+    """Inputs are clamped only if Halide would otherwise refuse to run, since clamps cost time."""
+    # Its errors are exceptions; what it prints is hundreds of warnings about its own schedules.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    try:
+        run = _compiled(problem, scheduler, work, clamps=False)
+        run()
+    except hl.HalideError:
+        run = _compiled(problem, scheduler, work, clamps=True)
+    return run
+
+
+def _compiled(
+    problem: Problem, scheduler: str, work: str, clamps: bool
+) -> Callable[[], Sequence[Any]]:
     arrays, other = problem.inputs()
     count = BATCH if problem.form == "batched" else 1
     batches = {key for key in [*arrays, "other"] if key in PER_PIXEL and count > 1}
@@ -102,6 +127,7 @@ def compiled(problem: Problem, scheduler: str, work: str) -> Callable[[], Sequen
             inputs[key].set_estimate(float(arrays[key]))
     arguments = list(inputs.values())
     extra = inputs.pop("other")
+    inputs |= {key: ClampedImage(x) for key, x in inputs.items() if clamps and shapes[key]}
     results = {"forward": ["other"], "vjp": ["other", *inputs], "fit": ["loss", *list(inputs)[1:]]}
     outputs = []
     for key, func in zip(
