@@ -4,6 +4,7 @@ import functools
 import inspect
 import math
 import os
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +19,20 @@ from .tracing.graph import Call, Graph
 from .tracing.values import Traced, is_foreign, leaf, lift, traced, tracing
 
 Argnums = int | Sequence[int]
+
+
+def _uncompiled(f: Callable) -> Callable:
+    """Keeps torch.compile from tracing our own tracing."""
+
+    @functools.wraps(f)
+    def wrapped(*args: Any, **named: Any) -> Any:
+        if "torch._dynamo" not in sys.modules:
+            return f(*args, **named)
+        from .frameworks.torch_compile import call_uncompiled
+
+        return call_uncompiled(f, args, named)
+
+    return wrapped
 
 
 def finish(tree: Any) -> Any:
@@ -131,6 +146,7 @@ def jit(f: Callable) -> Callable:
     """`f`, fused into one call."""
 
     @functools.wraps(f, updated=())
+    @_uncompiled
     def fused(*args: Any, **named: Any) -> Any:
         with traced(order=0):
             result = f(*lift_arguments(args), **lift_arguments(named))
@@ -155,6 +171,7 @@ def value_and_grad(f: Callable, argnums: Argnums = 0, has_aux: bool = False) -> 
     """A function that gives `f`'s scalar value and its gradient, from one fused call."""
 
     @functools.wraps(f, updated=())
+    @_uncompiled
     def both(*args: Any, **named: Any) -> Any:
         value, aux, gradient = _value_and_grad(f, argnums, has_aux, args, named)
         return finish(((value, aux) if has_aux else value, gradient))
@@ -166,6 +183,7 @@ def grad(f: Callable, argnums: Argnums = 0, has_aux: bool = False) -> Callable:
     """A function that gives the gradient of the scalar `f`."""
 
     @functools.wraps(f, updated=())
+    @_uncompiled
     def gradient(*args: Any, **named: Any) -> Any:
         _, aux, result = _value_and_grad(f, argnums, has_aux, args, named)
         return finish((result, aux) if has_aux else result)
@@ -173,6 +191,7 @@ def grad(f: Callable, argnums: Argnums = 0, has_aux: bool = False) -> Callable:
     return gradient
 
 
+@_uncompiled
 def jvp(f: Callable, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
     """`f(*primals)`, and its derivative along `tangents`."""
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
@@ -183,10 +202,12 @@ def jvp(f: Callable, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[A
     return finish((trace.result, trees.with_leaves(trace.result, found)))
 
 
+@_uncompiled
 def vjp(f: Callable, *primals: Any) -> tuple[Any, Callable[[Any], tuple]]:
     """`f(*primals)`, and a function from a cotangent of it to a gradient for each of `primals`."""
     trace = _Trace(f, primals, range(len(primals)), {})
 
+    @_uncompiled
     def recompute(cotangent: Any) -> tuple:
         return finish(
             trace.pull(_matching(trace.result, trace.outputs, cotangent, "the cotangent"))
@@ -219,6 +240,7 @@ def vjp(f: Callable, *primals: Any) -> tuple[Any, Callable[[Any], tuple]]:
     return result, pullback
 
 
+@_uncompiled
 def hvp(f: Callable, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple:
     """The Hessian of the scalar `f` at `primals`, times `tangents`."""
     with traced(order=0):
@@ -246,6 +268,7 @@ def jacobian(f: Callable, argnums: Argnums = 0) -> Callable:
     """A function that gives the dense derivative, of shape `output.shape + input.shape`."""
 
     @functools.wraps(f, updated=())
+    @_uncompiled
     def derivative(*args: Any, **named: Any) -> Any:
         trace = _Trace(f, args, argnums, named)
         rows = (

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+from jax.sharding import PartitionSpec
 
 from ..runtime import buffers
 from ..tracing.values import FLOAT32
@@ -46,12 +47,34 @@ def run(program: Program, numbers: Numbers, arrays: Sequence[Any]) -> Sequence[j
     given = [
         x if x.dtype == s.dtype else x.astype(s.dtype) for x, s in zip(own, inputs, strict=True)
     ]
-    return _primitive.bind(*given, program=program.stored(inputs, outputs), numbers=numbers)
+    stored = program.stored(inputs, outputs)
+    return _primitive.bind(*_placed_alike(given), program=stored, numbers=numbers)
+
+
+def _placed_alike(arrays: list[Any]) -> list[Any]:
+    """Gather what is sharded. Under shard_map, what the devices share gets its gradient summed."""
+    types = [jax.typeof(x) for x in arrays]
+    if all(t.sharding.mesh.empty for t in types):
+        return arrays
+    varying = frozenset().union(*(t.manual_axis_type.varying for t in types))
+    placed = []
+    for x, t in zip(arrays, types, strict=True):
+        if any(t.sharding.spec):
+            x = jax.sharding.reshard(x, t.sharding.update(spec=PartitionSpec()))
+        if missing := varying - t.manual_axis_type.varying:
+            x = jax.lax.pcast(x, tuple(missing), to="varying")
+        placed.append(x)
+    return placed
 
 
 @_primitive.def_abstract_eval
 def _result_types(*arrays: Any, program: Program, numbers: Numbers) -> list[Any]:
-    return [jax.core.ShapedArray(*result) for result in program.results]
+    like = next((x for x in arrays if not x.sharding.mesh.empty), arrays[0])
+    whole = like.sharding.update(spec=PartitionSpec())
+    return [
+        like.update(shape=shape, dtype=dtype, weak_type=False, sharding=whole)
+        for shape, dtype in program.results
+    ]
 
 
 @lru_cache(maxsize=256)
@@ -99,7 +122,7 @@ def _transpose(
     else:  # A linear map's gradient is its transpose, wherever it is taken.
         transposed = program.gradients(linear)
         point = [
-            jnp.zeros(x.aval.shape, x.aval.dtype) if i in linear else x
+            ad.instantiate_zeros(ad.Zero(x.aval)) if i in linear else x
             for i, x in enumerate(arrays)
         ]
     found = _primitive.bind(*point, *given, program=transposed, numbers=numbers)

@@ -1,6 +1,6 @@
 """Programs as differentiable functions of PyTorch's tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -148,6 +148,8 @@ class Job:
 def apply(
     program: Program, numbers: Sequence[float], tensors: Sequence[Tensor]
 ) -> Sequence[Tensor]:
+    if any(map(torch._C._functorch.is_legacy_batchedtensor, tensors)):
+        return _apply_batched(program, numbers, tensors)
     moving: tuple[int, ...] = ()
     if _are_plain(tensors) and not _may_have_tangents() and not torch.jit.is_tracing():
         if torch.is_grad_enabled() and program.reals:
@@ -155,6 +157,25 @@ def apply(
         if not moving:
             return compute(program, numbers, tensors)
     return _Apply.apply(Job(program, numbers, moving), *tensors)
+
+
+def _apply_to_each(
+    program: Program, numbers: Sequence[float], columns: Iterable[Sequence[Tensor]]
+) -> tuple[Tensor, ...]:
+    rows = [apply(program, numbers, row) for row in zip(*columns, strict=True)]
+    return tuple(torch.stack(column) for column in zip(*rows, strict=True))
+
+
+def _apply_batched(
+    program: Program, numbers: Sequence[float], tensors: Sequence[Tensor]
+) -> list[Tensor]:
+    """`is_grads_batched` and `jacobian(vectorize=True)` use an older vmap, which has no hook."""
+    torch._C._vmapmode_increment_nesting()
+    level = torch._C._vmapmode_decrement_nesting()
+    stacks = [torch._remove_batch_dim(x, level, 1, 0) for x in tensors]
+    count = max(map(len, stacks))
+    columns = (x.expand(count, *x.shape[1:]).unbind() for x in stacks)
+    return [torch._add_batch_dim(y, 0, level) for y in _apply_to_each(program, numbers, columns)]
 
 
 def _may_have_tangents() -> bool:
@@ -237,5 +258,4 @@ class _Apply(torch.autograd.Function):
             [x] * info.batch_size if axis is None else x.unbind(axis)
             for x, axis in zip(tensors, axes[1:], strict=True)
         )
-        rows = [apply(job.program, job.numbers, row) for row in zip(*columns, strict=True)]
-        return tuple(torch.stack(column) for column in zip(*rows, strict=True)), 0
+        return _apply_to_each(job.program, job.numbers, columns), 0

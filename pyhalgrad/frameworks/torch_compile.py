@@ -1,6 +1,6 @@
 """Programs as one custom operator, `pyhalgrad::run`, for torch.compile and other tracers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -76,11 +76,18 @@ def call_operator(key: str, args: tuple, named: dict[str, Any], channel_axis: in
 
 def _stand_in(value: Any, name: str) -> Any:
     """A tensor is traced at the sizes it has now, without tying the compiled code to them."""
-    if isinstance(value, torch.SymInt | torch.SymFloat):
-        return int(value) if isinstance(value, torch.SymInt) else float(value)
+    if isinstance(value, torch.SymInt):
+        return int(value)
+    if isinstance(value, torch.SymFloat):  # As a tensor, a new value needs no new graph.
+        value = torch.ones((), dtype=torch.float64, device="cpu") * value
     if not isinstance(value, Tensor):
         return value
     shape = [n if isinstance(n, int) else n.node.hint for n in value.shape]
     result = lift(torch.empty(shape, dtype=value.dtype, device="meta"), f"'{name}'")
     result.data = value
     return result
+
+
+@torch.compiler.disable
+def call_uncompiled(f: Callable, args: tuple, named: dict[str, Any]) -> Any:
+    return f(*args, **named)
