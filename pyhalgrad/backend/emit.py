@@ -82,7 +82,9 @@ class Emitter:
         for buffer in f.output_buffers()[1:] if nest.is_sink else ():
             _share_strides(buffer, f.output_buffers()[0])
         if nest.vector is not None and nest.vector.op is Op.VAR and not nest.is_sink:
-            f.align_storage(self.vars[nest.vector.attr], 8)
+            # Rows start on cache lines, and a power of two apart they would evict each other.
+            lines = (translate(extent(nest.box[nest.vector.attr])) + 15) / 32
+            f.bound_storage(self.vars[nest.vector.attr], lines * 32 + 16)
 
     def place(self, nest: Nest, index: Sequence[Any] | None = None) -> tuple[Any, ...]:
         """An index in storage order; by default the pure variables."""

@@ -56,20 +56,29 @@ def _polynomial(x: hl.Expr, coefficients: Sequence[float], type: Type) -> hl.Exp
     return result
 
 
-# 2**f on [0, 1], exact at 0; its relative error is under 1e-7.
-_FIT = np.polynomial.Chebyshev.interpolate(lambda f: np.expm1(f * math.log(2)) / f, 5, (0, 1))
-_EXP2 = [1.0, *map(float, _FIT.convert(kind=np.polynomial.Polynomial).coef)]
+# (2**f - 1) / f on [-1/2, 1/2], which makes 2**f exact at 0 and good to 2e-7 elsewhere.
+_NODES = np.cos(np.pi * (np.arange(64) + 0.5) / 64) / 2
+_EXP2 = np.polynomial.polynomial.polyfit(
+    _NODES, np.expm1(_NODES * math.log(2)) / _NODES, 4, w=_NODES / 2**_NODES
+)
+
+
+_MINUS_INFINITY = -0x800000
 
 
 def _exp(x: hl.Expr) -> hl.Expr:
-    """Halide's own float32 exp gives 0 for NaN, and for anything above 1e9."""
+    """Halide's own float32 exp is slower, and gives 0 for NaN and for anything above 1e9."""
     if x.type().bits() != 32:
         return hl.exp(x)
-    power = x * constant(math.log2(math.e), F32)
-    whole = hl.floor(power)
-    scale = hl.reinterpret(hl.Float(32), (hl.u32(hl.i32(whole)) + 127) << 23)
-    value = _polynomial(power - whole, _EXP2, F32) * scale
-    return hl.select(power < -126, 0.0, hl.select(power >= 128, constant(math.inf, F32), value))
+    unbounded = x * constant(math.log2(math.e), F32)
+    power = hl.select(unbounded > 128, 128.0, unbounded)
+    whole = hl.round(power)
+    scale = hl.reinterpret(hl.Float(32), (hl.max(hl.i32(whole), -127) + 127) << 23)
+    f, (a, b, c, d, e) = power - whole, (constant(float(k), F32) for k in _EXP2)
+    square = f * f  # Pairs of terms shorten the chain that each step must wait for.
+    value = ((e * f + d) * square + (c * f + b)) * square + (a * f + 1)
+    # Fast maths may turn a comparison of floats round, which would send NaN this way too.
+    return hl.select(hl.reinterpret(hl.Int(32), x) == _MINUS_INFINITY, 0.0, value * scale)
 
 
 def _passing_nan(function: Callable[..., hl.Expr]) -> Callable[..., hl.Expr]:

@@ -10,10 +10,11 @@
 #define SMALL (32 << 10)     /* malloc reuses these well by itself */
 #define HUGE_PAGE (2 << 20)
 #define SLOTS 256
+#define PAGE 4096
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static char *idle[SLOTS]; /* oldest first */
-static size_t count, idle_bytes, live_bytes, peak_bytes;
+static size_t count, idle_bytes, live_bytes, peak_bytes, colour;
 
 static size_t size_of(char *base) { return *(size_t *)base; }
 
@@ -46,6 +47,12 @@ static char *map(size_t size) {
     return base;
 }
 
+static void *hand_out(char *base, size_t offset) {
+    char **data = (char **)(base + HEADER + offset);
+    data[-1] = base;
+    return data;
+}
+
 void *phg_take(size_t size) {
     char *base = NULL;
     if (size > physical_memory()) return NULL;
@@ -53,8 +60,9 @@ void *phg_take(size_t size) {
     if (size < SMALL) {
         if (posix_memalign((void **)&base, HEADER, size)) return NULL;
         *(size_t *)base = size;
-        return base + HEADER;
+        return hand_out(base, 0);
     }
+    size += PAGE;
     size_t unit = size >= 8 * HUGE_PAGE ? HUGE_PAGE : SMALL, best = SLOTS;
     size = (size + unit - 1) / unit * unit;
     pthread_mutex_lock(&lock);
@@ -75,13 +83,15 @@ void *phg_take(size_t size) {
         }
     }
     if (base && (live_bytes += size_of(base)) > peak_bytes) peak_bytes = live_bytes;
+    /* Blocks that all began a page would compete for the same few lines of the cache. */
+    size_t offset = colour = (colour + 5 * 64) % PAGE;
     pthread_mutex_unlock(&lock);
-    return base ? base + HEADER : NULL;
+    return base ? hand_out(base, offset) : NULL;
 }
 
 void phg_give_back(void *block) {
     if (!block) return;
-    char *base = (char *)block - HEADER;
+    char *base = ((char **)block)[-1];
     if (size_of(base) < SMALL) return free(base);
     pthread_mutex_lock(&lock);
     live_bytes -= size_of(base);

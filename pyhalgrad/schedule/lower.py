@@ -10,7 +10,7 @@ from ..ir.nominal import is_long, nominal_volume
 from ..ir.simplify import all_of, clamp, from_form, maximum, minimum, rebuild, select, within
 from ..ir.types import F64, I32, Op
 from ..ir.walk import Rewriter, at, nodes, postorder, producers, reads_of, substitute
-from .costs import Machine, period_of
+from .costs import Machine, arithmetic, period_of
 from .folds import volume
 from .plan import Buffer, Code, Input, Nest, Step, Update
 from .stages import Kernel, Stage
@@ -90,21 +90,26 @@ def _vector_shape(stage: Stage, funcs: Sequence[Func], machine: Machine) -> tupl
     v = stage.vector
     if v is None or machine.gpu or not (stage.is_pure or stage.margins):
         return 1, 1
-    everything = nodes(e for f in funcs for e in f.exprs)
+    everything = [e for e in nodes(e for f in funcs for e in f.exprs) if e.mask & VARYING]
     width = machine.lanes // (2 if any(f.type == F64 for f in funcs) else 1)
     periods = {period_of(e, v) for e in everything if e.op in (Op.DIV, Op.MOD) and e.type == I32}
     period = math.lcm(*periods) if stage.can_align and v.op is Op.VAR else 1
     if 1 < period <= 4:
         return width * period, period  # Halide gives each phase a vector of its own.
-    if stage.lead.kind is Kind.FOLD and stage.is_pure and stage.size < 12 * len(funcs):
+    is_light = arithmetic((e for f in funcs for e in f.exprs), machine.lanes) < 3 + 4 * len(funcs)
+    if stage.lead.kind is Kind.FOLD and stage.is_pure and is_light:
         width *= 4 if len(funcs) <= 2 else 2 if len(funcs) <= 6 else 1  # to hide the adds' latency
     return (math.lcm(width, period), period) if period <= 16 else (width, 1)
 
 
 def _order(stage: Stage) -> tuple[int, ...]:
-    v = stage.vector
-    first = v.attr if v is not None and v.op is Op.VAR else None
-    return tuple(sorted(range(stage.lead.rank), key=lambda d: d != first))
+    """The dimensions from innermost in storage: those that the innermost loops run along."""
+    v, f = stage.vector, stage.lead
+    first = [v.attr] if v is not None and v.op is Op.VAR else []
+    if v is None and f.scatters:
+        counts = map(extent, stage.whole)
+        first = [d for d, n in enumerate(counts) if f.is_pure(d) and n.op is Op.CONST]
+    return tuple(sorted(range(f.rank), key=lambda d: d not in first))
 
 
 def _step(

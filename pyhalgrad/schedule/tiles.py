@@ -6,18 +6,20 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ..ir.bounds import Intervals, grown, hull, ranges_of
-from ..ir.expr import ONE, Expr, node
-from ..ir.func import Box, Func, Range, extent
-from ..ir.nominal import is_long, nominal_extent
+from ..ir.expr import MEMORY, ONE, Expr, node
+from ..ir.func import Box, Func, Kind, Range, extent
+from ..ir.nominal import is_long, nominal, nominal_extent
 from ..ir.simplify import clamp, maximum, minimum, select, within
 from ..ir.types import I32, Op
-from ..ir.walk import reads_of
+from ..ir.walk import Rewriter, reads_of
 from .costs import Machine
 from .stages import Kernel, Stage
 
-_CACHE = 400_000  # bytes of a core's own cache that a tile can count on
-_ROW = 40  # the cost of starting a row
-_STREAM = 500  # and of starting one in memory, before the prefetcher has caught up
+_CACHE = 300_000  # bytes of a core's own cache that a tile can count on
+_TILE = 2000.0  # the cost of starting a tile
+_OVERLAP = 6  # elements of each row that its last vector computes again
+_ROW = 20  # the cost of starting a row
+_STREAM = 300  # and of starting one in memory, before the prefetcher has caught up
 
 
 @dataclass
@@ -44,46 +46,45 @@ def _opaque(ends: Range) -> Range:
     return low, low + count - 1 if count.op is Op.CONST else high
 
 
+def _tile_cost(kernel: Kernel, scales: Sequence[float]) -> float:
+    """The cost for each pixel, were the sides of the tiles that placement assumed so scaled."""
+    work, held = _TILE, 0.0
+    tiled = [
+        (count, scale) for count, scale in zip(kernel.counts, scales, strict=False) if count > 1
+    ]
+    for stage in kernel.stages:
+        ranges = [*stage.lead.domain, *stage.whole] if stage.is_sink else stage.whole
+        spans = [*stage.domain, *stage.tile] if stage.is_sink else stage.tile
+        sides = [(b - a + 1, nominal_extent(e)) for (a, b), e in zip(spans, ranges, strict=True)]
+        split = [(side, full) for side, full in sides if side < 0.9 * full]
+        # A side is its share of the whole, which scales, and a halo, which does not.
+        scaled = [
+            max(side + (scale - 1) * min(side, full / count), 1)
+            for (side, full), (count, scale) in zip(split, tiled, strict=False)
+        ]
+        growth = math.prod(new / old for new, (old, _) in zip(scaled, split, strict=False))
+        points = math.prod(b - a + 1 for a, b in stage.tile) * growth
+        if not stage.is_sink:
+            held += points * sum(type.bits / 8 for f in stage.funcs for type in f.types)
+        elif stage.vector is not None and stage.vector.op is Op.RVAR and points > 2 * growth:
+            held += math.prod(scaled) * 4 * len(reads_of(stage.lead))  # read again for each sum
+        rows = math.prod(scaled[1:]) * len(stage.funcs)
+        work += stage.work * growth * (1 + _OVERLAP / max([8, *scaled[:1]]))
+        work += rows * (_STREAM if stage.is_sink else _ROW)
+    spill = math.log2(max(held / _CACHE, 1))
+    return work / math.prod(scales) * (1 + 0.12 * spill + 0.02 * spill**2)
+
+
 def choose_tile(kernel: Kernel, machine: Machine) -> list[int]:
     """The sides that best trade the halos computed twice against fitting in the cache."""
-
-    def cost(scales: Sequence[float]) -> float:
-        work = held = 0.0
-        for stage in kernel.stages:
-            ranges = [*stage.lead.domain, *stage.whole] if stage.is_sink else list(stage.whole)
-            spans = [*stage.domain, *stage.tile] if stage.is_sink else stage.tile
-            sides = [
-                (b - a + 1, nominal_extent(e)) for (a, b), e in zip(spans, ranges, strict=True)
-            ]
-            split = [(side, full) for side, full in sides if side < 0.9 * full]
-            tiled = [(n, s) for n, s in zip(kernel.counts, scales, strict=False) if n > 1]
-            growth = [
-                max(side + (scale - 1) * min(side, full / count), 1) / side
-                for (side, full), (count, scale) in zip(split, tiled, strict=False)
-            ]
-            volume = math.prod(b - a + 1 for a, b in stage.tile) * math.prod(growth)
-            size = volume * sum(t.bits / 8 for f in stage.funcs for t in f.types)
-            held += 0 if stage.is_sink else size
-            rows = math.prod(side for side, _ in split[1:]) * math.prod(growth[1:])
-            work += stage.work * math.prod(growth) + rows * (
-                _STREAM if stage.is_sink else _ROW
-            ) * len(stage.funcs)
-        return (
-            (work + 2000)
-            / math.prod(scales)
-            * (1 + 0.25 * min(held / _CACHE, 4 + held / _CACHE / 8))
-        )
-
     sides = [n // count for n, count in zip(kernel.extents, kernel.counts, strict=True)]
-    choices = (
-        [(0.5, 1, 2, 4, 8), (0.25, 0.5, 1, 2)] if len(sides) > 1 else [(0.25, 1, 2, 8, 64, 512)]
-    )
+    choices: list[tuple[float, ...]] = [(0.5, 1, 2, 4, 8), (0.25, 0.5, 1, 2)]
     if len(sides) == 1:  # A row of a larger thing stays short; a flat array gets long tiles.
         is_flat = all(sum(map(is_long, (*s.whole, *s.lead.domain))) <= 1 for s in kernel.stages)
-        choices = [(256,) if is_flat else (0.5, 1, 2, 4)]
-    best = min(itertools.product(*choices[: len(sides)]), key=cost)
+        choices = [(256,) if is_flat else (0.25, 0.5, 1, 2, 4)]
+    best = min(itertools.product(*choices[: len(sides)]), key=lambda s: _tile_cost(kernel, s))
     scales = [*(s * t for s, t in zip(best, machine.tile_scale, strict=False)), *[1] * len(sides)]
-    return [max(1, int(side * scale)) for side, scale in zip(sides, scales, strict=False)]
+    return [max(1, round(side * scale)) for side, scale in zip(sides, scales, strict=False)]
 
 
 def _fitted(body: Body, ends: Range, limit: Range | None) -> Range:
@@ -129,6 +130,25 @@ def _ranges(body: Body) -> dict[Expr, Range]:
     return ranges
 
 
+def _within_inputs(bounds: Intervals) -> Rewriter:
+    """Clamp the reads by which a box that was rounded up would leave a caller's array.
+
+    Nothing uses what they give, and the driver would have to copy the array to make them safe.
+    """
+
+    def rule(e: Expr, args: tuple[Expr, ...]) -> Expr | None:
+        if e.op is not Op.READ or e.func.kind is not Kind.INPUT:
+            return None
+        index = list(args)
+        for d, (first, last) in enumerate(e.func.domain):
+            low, high = bounds.bounded(index[d])
+            index[d] = minimum(index[d], last) if nominal(high) > nominal(last) else index[d]
+            index[d] = maximum(index[d], first) if nominal(low) < 0 else index[d]
+        return e.func[index]
+
+    return Rewriter(rule, MEMORY)
+
+
 def propagate(
     bodies: Sequence[Body],
     kernel: Kernel,
@@ -144,6 +164,8 @@ def propagate(
         else:
             _size(body, needs[stage], stage.lead.domain, memory is not None)
         bounds = Intervals(_ranges(body))
+        if memory is not None:
+            body.funcs = [f.map_exprs(_within_inputs(bounds)) for f in body.funcs]
         for read in dict.fromkeys(read for f in body.funcs for read in reads_of(f)):
             home = kernel.homes.get(read.func)
             if home is None and memory is None:

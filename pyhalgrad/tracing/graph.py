@@ -64,7 +64,8 @@ def plan_for(
         plan = make_plan(lowering.run(), machine)
         if lowering.has_choice:
             forward = make_plan(Lowering(structure, scalars_forward=True).run(), machine)
-            plan = min(plan, forward, key=lambda p: p.cost)
+            # Reverse mode's sums over the image run further from their estimates.
+            plan = forward if forward.cost < 1.15 * plan.cost else plan
     return plan, {"sizes": lowering.sizes, "warnings": lowering.warnings}
 
 

@@ -13,7 +13,8 @@ from ..ir.simplify import cast
 from ..ir.types import F32, F64, Type, type_of
 
 # What an axis can be for, strongest claim first: its nominal extent, and whether it scales.
-ROLES = {"image": (2048, True), "batch": (8, True), "small": (16, False)}
+# An image's is odd, so that plans allow for the sizes that vectors do not divide.
+ROLES = {"image": (2039, True), "batch": (8, True), "small": (16, False)}
 
 
 class Step(NamedTuple):
