@@ -129,8 +129,9 @@ def align(views: Views) -> Unknowns:
     for level in pyramid:
         size = level.images.shape[2:]
         found |= {name: transform.resize(found[name], size, mode="edge") for name in MAPS}
-        for _ in range(2):  # The second round knows better what is out of sight.
-            found = refine(level, found, {}, Weights(smoothness=0.05), 8, 60)
+        # Small levels are cheap, and leave the large ones little to do.
+        effort = (8, 50) if min(size) < 200 else (4, 60) if min(size) < 400 else (3, 40)
+        found = refine(level, found, {}, Weights(smoothness=0.05), *effort)
     return found
 
 
