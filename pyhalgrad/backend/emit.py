@@ -13,6 +13,7 @@ from ..schedule.plan import Code, Nest, Update
 from .expressions import Translator, as_expr, halide_type, pick
 
 _UNROLLED_STEPS = 12
+_STRIP = 32  # elements
 
 
 def emit(code: Code) -> hl.Pipeline:
@@ -81,7 +82,12 @@ class Emitter:
         f.compute_root()
         for buffer in f.output_buffers()[1:] if nest.is_sink else ():
             _share_strides(buffer, f.output_buffers()[0])
-        if nest.vector is not None and nest.vector.op is Op.VAR and not nest.is_sink:
+        if (
+            nest.vector is not None
+            and nest.vector.op is Op.VAR
+            and nest.vector in nest.long
+            and not nest.is_sink
+        ):
             # Rows start on cache lines, and a power of two apart they would evict each other.
             lines = (translate(extent(nest.box[nest.vector.attr])) + 15) / 32
             f.bound_storage(self.vars[nest.vector.attr], lines * 32 + 16)
@@ -116,7 +122,19 @@ class Emitter:
             return self.vars[nest.order[0]] if nest.order else hl.Var.outermost()
         v = self.vars[nest.vector.attr]
         rest = [self.vars[d] for d in nest.order if d != nest.vector.attr]
+        if nest.is_packed:
+            inside = [rest.pop(0)]
+            f.unroll(inside[0])
         f.split(v, self.outer, self.lane, nest.width, hl.TailStrategy.ShiftInwards)
+        if nest.in_strips:
+            rest.insert(1, hl.Var("strip"))
+            f.split(
+                self.outer,
+                rest[1],
+                self.outer,
+                max(_STRIP // nest.width, 1),
+                hl.TailStrategy.GuardWithIf,
+            )
         f.reorder(self.lane, *inside, self.outer, *rest).vectorize(self.lane)
         f.never_partition_all().partition(self.outer, hl.Partition.Auto)
         return self.outer
@@ -239,7 +257,7 @@ class Emitter:
             hl.undef(halide_type(v.type)) if nest.accumulates else translate(v) for v in nest.values
         ]
         f[self.place(nest)] = tuple(starts)
-        if nest.width > 1:
+        if nest.width > 1 and not nest.accumulates:
             self.vectorise(f, nest)
         elif (
             nest.order
@@ -285,8 +303,11 @@ class Emitter:
                 r[0], *(self.vars[d] for d in inside), *r[1:], *(self.vars[d] for d in outside)
             )
         stage.unroll(r[0]).never_partition_all()
-        if nest.vector is not None and nest.vector.attr in pure and nest.kind is not Kind.FOLD:
-            stage.vectorize(self.vars[nest.vector.attr], 8, hl.TailStrategy.GuardWithIf)
+        if nest.vector is not None and nest.vector.attr in pure:
+            if nest.vector not in nest.long:
+                stage.vectorize(self.vars[nest.vector.attr], nest.width, hl.TailStrategy.RoundUp)
+            elif nest.kind is not Kind.FOLD:
+                stage.vectorize(self.vars[nest.vector.attr], 8, hl.TailStrategy.GuardWithIf)
 
 
 def _using(value: hl.Expr, r: Sequence[hl.RVar]) -> hl.Expr:

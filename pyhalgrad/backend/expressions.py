@@ -63,22 +63,22 @@ _EXP2 = np.polynomial.polynomial.polyfit(
 )
 
 
-_MINUS_INFINITY = -0x800000
-
-
 def _exp(x: hl.Expr) -> hl.Expr:
     """Halide's own float32 exp is slower, and gives 0 for NaN and for anything above 1e9."""
     if x.type().bits() != 32:
         return hl.exp(x)
     unbounded = x * constant(math.log2(math.e), F32)
-    power = hl.select(unbounded > 128, 128.0, unbounded)
+    # Fast maths may turn a maximum of floats round, and lose NaN. Counted from the negative NaNs,
+    # the bits of everything else below -127 are the largest integers.
+    bits = hl.reinterpret(hl.UInt(32), hl.select(unbounded > 128, 128.0, unbounded)) + 0x7FFFFF
+    lowest = constant(int(np.float32(-127).view("u4")) + 0x7FFFFF, Type("u", 32))
+    power = hl.reinterpret(hl.Float(32), hl.min(bits, lowest) - 0x7FFFFF)
     whole = hl.round(power)
-    scale = hl.reinterpret(hl.Float(32), (hl.max(hl.i32(whole), -127) + 127) << 23)
+    scale = hl.reinterpret(hl.Float(32), (hl.i32(whole) + 127) << 23)
     f, (a, b, c, d, e) = power - whole, (constant(float(k), F32) for k in _EXP2)
     square = f * f  # Pairs of terms shorten the chain that each step must wait for.
     value = ((e * f + d) * square + (c * f + b)) * square + (a * f + 1)
-    # Fast maths may turn a comparison of floats round, which would send NaN this way too.
-    return hl.select(hl.reinterpret(hl.Int(32), x) == _MINUS_INFINITY, 0.0, value * scale)
+    return value * scale
 
 
 def _passing_nan(function: Callable[..., hl.Expr]) -> Callable[..., hl.Expr]:

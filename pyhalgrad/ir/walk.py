@@ -115,7 +115,7 @@ def replace_state(change: Callable[[int, tuple[Expr, ...]], Expr]) -> Rewriter:
 
 def outline(name: str, e: Expr, attr: object = None, first: Sequence[Expr] = ()) -> Expr:
     """`e` as a read of a new map over the variables that it uses, led by those of `first`."""
-    used = sorted(free_variables(e), key=lambda v: v not in first)
+    used = sorted(free_variables(e), key=lambda v: [*first, v].index(v))
     body = substitute(e, {v: var(d) for d, v in enumerate(used)})
     return define(name, len(used), body, attr)[used]
 

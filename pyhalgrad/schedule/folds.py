@@ -9,7 +9,7 @@ from ..ir.bounds import as_clamp, demand
 from ..ir.expr import MEMORY, ZERO, Expr, const, free_variables, rvar, var, variables
 from ..ir.func import Box, Func, Kind, Range, Write, define, extent, fold, reduce
 from ..ir.nominal import is_long, nominal_volume
-from ..ir.simplify import apply, cast, clamp, maximum, minimum, operands, total
+from ..ir.simplify import apply, cast, clamp, maximum, minimum, mux, operands, total
 from ..ir.types import F32, F64, I32, Op
 from ..ir.walk import (
     Transformer,
@@ -23,6 +23,8 @@ from ..ir.walk import (
 )
 from .costs import Machine, arithmetic
 
+PACKED = "packed"  # a map's attr: its short dimension 0 is innermost in storage, and unrolled
+_MOST_PACKED = 16
 _MOST_TASKS = 64
 _TASK_WORK = 16384  # elements that make a task worth starting
 
@@ -85,7 +87,7 @@ def prepare_folds(outputs: Sequence[tuple[Func, Box]], machine: Machine) -> Redu
         box = [(transformer.expr(low), transformer.expr(high)) for low, high in boxes[old]]
         long = [rvar(d) for d, ends in enumerate(f.domain) if is_long(ends)]
         if f.scatters and not machine.gpu:
-            f = _with_plain_writes(f, long, machine.lanes)
+            f = _with_plain_writes(f, long, lane_of(f, box), machine.lanes)
         independent = nominal_volume(e for d, e in enumerate(box) if f.is_pure(d) and is_long(e))
         if not long or independent >= 32:
             return f
@@ -172,10 +174,52 @@ def _edge_folds(f: Func, found: Mapping[int, Margin]) -> Func:
     return result
 
 
-def _with_plain_writes(f: Func, long: Sequence[Expr], lanes: int) -> Func:
-    """A scatter runs one element at a time, so let vectorised stages work out what it writes."""
+def lane_of(f: Func, box: Sequence[Range]) -> Expr | None:
+    """A short pure dimension, along which a scatter can update several elements at once."""
+    for d, (low, high) in enumerate(box):
+        if f.is_pure(d) and low is ZERO and high.op is Op.CONST and 2 <= high.attr < _MOST_PACKED:
+            return var(d)
+    return None
+
+
+def pack_scatters(outputs: Sequence[Func]) -> list[Func]:
+    """Scatters that write to the same places, as channels do, become one with a dimension more."""
+    siblings: dict[object, list[Func]] = {}
+    groups: dict[Func, list[Func]] = {}
+    depth: dict[Func, int] = {}  # in scatters: those at one depth cannot need each other
+    for f in funcs(outputs):
+        depth[f] = max((depth[p] for p in producers(f)), default=0)
+        if f.kind is Kind.FOLD and f.attr is Op.ADD and f.scatters and not margins(f):
+            depth[f] += 1
+            group = siblings.setdefault(
+                (depth[f], f.type, f.domain, *(w.index for w in f.writes)), []
+            )
+            group.append(f)
+            groups[f] = group
+
+    def on_func(old: Func, f: Func) -> Func:
+        group = groups.get(old, [])
+        if not 3 <= len(group) <= _MOST_PACKED:
+            return f
+        members = [g.map_exprs(transformer.expr) for g in group]
+        k = var(f.rank)
+        writes = [
+            Write((*alike[0].index, k), (mux(k, [w.values[0] for w in alike]),))
+            for alike in zip(*(g.writes for g in members), strict=True)
+        ]
+        packed = fold(members[0].name, Op.ADD, f.domain, writes)
+        return define(f.name, f.rank, packed[(*variables(f.rank), const(group.index(old)))])
+
+    transformer = Transformer(on_func=on_func)
+    return list(map(transformer.func, outputs))
+
+
+def _with_plain_writes(f: Func, long: Sequence[Expr], lane: Expr | None, lanes: int) -> Func:
+    """A scatter runs one place at a time, so let vectorised stages work out what it writes."""
 
     def plain(e: Expr, what: str) -> Expr:
+        if lane is not None and what == "value" and e.mask & lane.mask:
+            return outline(f"{f.name}_{what}", e, PACKED, [lane, *long])
         return outline(f"{f.name}_{what}", e, first=long) if arithmetic([e], lanes) > 2 else e
 
     def place(e: Expr) -> Expr:

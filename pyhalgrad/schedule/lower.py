@@ -4,17 +4,21 @@ import math
 from collections.abc import Mapping, Sequence
 
 from ..ir.bounds import hull
-from ..ir.expr import MEMORY, ONE, VARYING, Expr, node, rvar, var
+from ..ir.expr import DOMAIN_VARS, MEMORY, ONE, VARYING, ZERO, Expr, node, rvar, var
 from ..ir.func import Box, Func, Kind, Range, Write, array, box_of, extent
 from ..ir.nominal import is_long, nominal_volume
 from ..ir.simplify import all_of, clamp, from_form, maximum, minimum, rebuild, select, within
 from ..ir.types import F64, I32, Op
 from ..ir.walk import Rewriter, at, nodes, postorder, producers, reads_of, substitute
 from .costs import Machine, arithmetic, period_of
-from .folds import volume
+from .folds import PACKED, volume
 from .plan import Buffer, Code, Input, Nest, Step, Update
 from .stages import Kernel, Stage
 from .tiles import Body, choose_tile, piece, propagate, tile_counts
+
+
+_PACK = 4  # elements that a packed scatter updates at once
+_L1_ROWS = 24  # rows of a tile that fit the first-level cache
 
 
 def lower(
@@ -88,6 +92,13 @@ def _bodies(kernel: Kernel, machine: Machine) -> list[Body]:
 def _vector_shape(stage: Stage, funcs: Sequence[Func], machine: Machine) -> tuple[int, int]:
     """The width of a stage's vectors, and the period of the indices along them."""
     v = stage.vector
+    if (
+        v is not None
+        and not machine.gpu
+        and stage.lead.kind is Kind.FOLD
+        and not (stage.is_pure or stage.margins)
+    ):
+        return _PACK, _PACK
     if v is None or machine.gpu or not (stage.is_pure or stage.margins):
         return 1, 1
     everything = [e for e in nodes(e for f in funcs for e in f.exprs) if e.mask & VARYING]
@@ -106,10 +117,8 @@ def _order(stage: Stage) -> tuple[int, ...]:
     """The dimensions from innermost in storage: those that the innermost loops run along."""
     v, f = stage.vector, stage.lead
     first = [v.attr] if v is not None and v.op is Op.VAR else []
-    if v is None and f.scatters:
-        counts = map(extent, stage.whole)
-        first = [d for d, n in enumerate(counts) if f.is_pure(d) and n.op is Op.CONST]
-    return tuple(sorted(range(f.rank), key=lambda d: d not in first))
+    first = [0, *first] if f.attr is PACKED else first
+    return tuple(sorted(range(f.rank), key=lambda d: [*first, d].index(d)))
 
 
 def _step(
@@ -173,12 +182,17 @@ def _step(
 
 
 def _constant_extents(buffer: Buffer) -> tuple[int, ...]:
-    """A caller's short dimensions, which fix the strides of the next ones."""
+    """The short dimensions, which fix the strides of the next ones."""
     known = [
         n.attr if n.op is Op.CONST and low.range[0] >= 0 and high.range[1] < n.attr else 0
         for n, (low, high) in zip(buffer.extents, buffer.box, strict=False)
     ]
-    return tuple(known) or (0,) * len(buffer.box)
+    if buffer.argument is None:
+        known = [
+            high.attr + 1 if low is ZERO and high.op is Op.CONST and high.attr < 16 else 0
+            for low, high in buffer.box
+        ]
+    return tuple(known)
 
 
 class _Anonymiser:
@@ -278,10 +292,25 @@ def _nest(body: Body, anonymous: _Anonymiser, accumulates: bool) -> Nest:
         tuple(long),
         stage.vector,
         body.width,
+        lead.attr is PACKED and extent(box[0]).op is Op.CONST,
+        _walks_columns(body),
         stage.is_sink,
         accumulates,
         layout,
     )
+
+
+def _walks_columns(body: Body) -> bool:
+    """Whether a stage reads so many rows that it should go down narrow strips, to find them cached."""
+    stage, order = body.stage, _order(body.stage)
+    if stage.is_sink or not stage.is_pure or len(order) < 2 or stage.vector is not var(order[0]):
+        return False
+    down, homes = var(order[1]).mask, stage.kernel.homes
+    reads = [read for f in body.funcs for read in reads_of(f) if read.mask & down]
+    rows = {(read.func, i) for read in reads for i in read.args if i.mask & down}
+    count = sum(nominal_volume(stage.lead.domain) if i.mask & DOMAIN_VARS else 1 for _, i in rows)
+    is_reused = count >= max(_L1_ROWS, 4 * len({f for f, _ in rows}))
+    return is_reused and all(homes.get(read.func) for read in reads)
 
 
 def _edge_updates(body: Body, write: Write) -> tuple[list[Expr], list[Update]]:

@@ -18,7 +18,7 @@ from ..ir.types import Op
 from ..ir.walk import funcs, postorder, producers, reads_of, substitution
 from . import costs
 from .costs import Machine
-from .folds import margins
+from .folds import PACKED, lane_of, margins
 from .stages import Kernel, Result, Span, Stage
 
 # Halide's compile time grows faster than linearly, so neither stages nor kernels may grow large.
@@ -105,7 +105,7 @@ class _Placer:
         )
 
     def _load(self, f: Func, index: Sequence[Expr], stage: Stage) -> float:
-        inner = self.long[f][0] if self.long[f] else 0
+        inner = self.long[f][0] if self.long[f] and f.attr is not PACKED else 0
         return costs.load(index, stage.vector, inner, self.machine.lanes, stage.can_align)
 
     def _steps(self, stage: Stage, index: Sequence[Expr] | None = None) -> float:
@@ -113,6 +113,8 @@ class _Placer:
         spans = {var(d): s for d, s in enumerate(stage.tile) if stage.lead.is_pure(d)}
         if index is None or any(i.mask & DOMAIN_VARS for i in index):
             spans |= {rvar(d): s for d, s in enumerate(stage.domain)}
+        if stage.lead.attr is PACKED and not any(i.mask & var(0).mask for i in index or ()):
+            del spans[var(0)]  # Each step of the unrolled loop keeps only its own part.
         steps = float(_count(spans.values()))
         if stage.vector in spans:
             count = _count([spans[stage.vector]])
@@ -133,7 +135,7 @@ class _Placer:
         if stage.margins:
             choices = [var(d) for d, ends in enumerate(whole) if is_long(ends)][:1]
         elif f.kind is Kind.FOLD and f.scatters and not self.machine.gpu:
-            choices = []
+            choices = [lane] if (lane := lane_of(f, whole)) is not None else []
         elif f.kind is Kind.FOLD:
             across = [rvar(d) for d, ends in enumerate(f.domain) if is_long(ends)]
             choices = across if f in self.tasks else choices + across * (not self.machine.gpu)
@@ -180,7 +182,11 @@ class _Placer:
         fits = all(
             s.size + size * len(i) <= _STAGE_SIZE and not s.margins for s, i in sites.items()
         )
-        if f.kind is Kind.MAP and (size <= 2 or (fits and size * len(uses) <= room)):
+        if (
+            f.kind is Kind.MAP
+            and f.attr is not PACKED
+            and (size <= 2 or (fits and size * len(uses) <= room))
+        ):
             steps = [self._steps(stage, index) for stage, index in uses]
             work = sum(n * self._evaluation(f, *use) for n, use in zip(steps, uses, strict=True))
             share = tiles * min(_count(tile), sum(steps) * self.machine.lanes) / volume
@@ -276,7 +282,12 @@ class _Placer:
 
         def loops(stage: Stage) -> tuple:
             g = stage.lead
-            shape = g.kind, g.domain, [w.index for w in g.writes], g.attr if g.writes else None
+            shape = (
+                g.kind,
+                g.domain,
+                [w.index for w in g.writes],
+                g.attr if g.attr is not PINNED else None,
+            )
             return shape, stage.whole, stage.tile, stage.vector, stage.axes, stage.result
 
         can_share = f.kind in (Kind.MAP, Kind.FOLD)

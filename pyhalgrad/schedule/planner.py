@@ -11,7 +11,7 @@ from ..ir.types import Op
 from ..ir.verify import verify
 from ..ir.walk import Transformer, funcs, postorder
 from .costs import Machine
-from .folds import merge_sums, prepare_folds
+from .folds import merge_sums, pack_scatters, prepare_folds
 from .lower import lower
 from .place import place
 from .plan import Plan
@@ -30,6 +30,8 @@ def make_plan(program: Program, machine: Machine) -> Plan:
     parts = list(map(inline_trivial().func, parts))
     parts = clamp_gathers(list(zip(parts, boxes, strict=True)))
     parts = list(map(inline_trivial().func, share_work(parts, machine.lanes)))
+    if not machine.gpu:
+        parts = list(map(inline_trivial().func, pack_scatters(parts)))
     parts = clamp_gathers(list(zip(parts, boxes, strict=True)))
     parts, tasks = prepare_folds(list(zip(parts, boxes, strict=True)), machine)
     remaining = iter(parts)
