@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .operators import Operator
 from .tracing import trees
 from .tracing.arrays import WHITE, as_integer
-from .tracing.derivatives import mark, with_radii_of
+from .tracing.derivatives import ArgumentName, mark, with_radii_of
 from .tracing.graph import Graph
 from .tracing.values import FLOAT64, Traced, is_foreign, lift, traced
-from .transforms import argument_name, jvp, vjp
+from .transforms import jvp, vjp
 
 _SAMPLES = 12  # elements of a large input that are also nudged one at a time
 _RETRIES = 8
@@ -33,8 +34,9 @@ class Finding:
 class Report(list[Finding]):
     def __str__(self) -> str:
         return "\n".join(
-            f"{f.input}: {f.derivative} {'ok' if f.checked else 'not checked'}, {f.checked} compared, "
-            f"{f.kinks} skipped on kinks, largest relative error {f.error:.1e}"
+            f"{f.input}: {f.derivative} {'ok' if f.checked else 'not checked'}, "
+            f"{f.checked} compared, {f.kinks} skipped on kinks, "
+            f"largest relative error {f.error:.1e}"
             for f in self
         )
 
@@ -60,25 +62,43 @@ def check_grads(
         raise ValueError(
             f"`order` must be at least 1 and `modes` among 'fwd' and 'rev', not {order} and {modes}"
         )
+    if eps is not None and not eps > 0:
+        raise ValueError(f"`eps` must be positive, not {eps}")
     if not isinstance(args, tuple | list):
         raise TypeError("`args` must be a tuple, with one item for each argument")
-    paths, given = zip(*trees.paths(tuple(args)), strict=True)
-    given = tuple(np.asarray(x.tolist() if is_foreign(x) else x) for x in given)
-    types = [x.dtype.newbyteorder("=") for x in given]
-    point = [np.asarray(x / WHITE.get(t, 1), FLOAT64) for x, t in zip(given, types, strict=True)]
+    listed = list(trees.paths(tuple(args)))
+    given = [x.tolist() if is_foreign(x) else x for _, x in listed]
+    found = [_start(f, path, x) for (path, _), x in zip(listed, given, strict=True)]
+    moving = {i: start for i, start in enumerate(found) if start is not None}
+    if not moving:
+        raise ValueError("`args` holds no float, and no uint8 or uint16 image, to check")
+    point = [x for x, _ in moving.values()]
 
     def flat(*values: Traced) -> list[Traced]:
-        seen = (
-            as_integer(x, t, WHITE[t]) if t in WHITE else x
-            for x, t in zip(values, types, strict=True)
-        )
+        seen = list(given)
+        for (i, (_, pixels)), x in zip(moving.items(), values, strict=True):
+            seen[i] = x if pixels is None else as_integer(x, pixels, WHITE[pixels])
         return [lift(y) for y in trees.leaves(f(*trees.with_leaves(tuple(args), seen)))]
 
-    names = [argument_name(f, path) for path in paths]
+    names = [str(ArgumentName(f, listed[i][0])) for i in moving]
     settings = _Settings(tuple(modes), eps or 1e-6, 1e-3 if rtol is None else rtol, atol)
     report = Report()
     _check(flat, point, names, "", order, settings, report)
     return report
+
+
+def _start(f: Callable, path: tuple, given: Any) -> tuple[np.ndarray, np.dtype | None] | None:
+    """An argument in float64, and the integer type that `f` sees it as. None holds it fixed."""
+    x = np.asarray(given)
+    type = x.dtype.newbyteorder("=")
+    if isinstance(f, Operator) and len(path) == 1 and path[0] < len(f.parameters):
+        parameter = list(f.parameters.values())[path[0]]
+        if parameter.dtype is not None and parameter.dtype.kind != "f":
+            return (x.astype(FLOAT64), None) if f.is_relaxed and parameter.ndim else None
+    if type in WHITE:
+        return x / WHITE[type], type
+    is_real = type.kind == "f" or (type.kind == "i" and isinstance(given, int | list))
+    return (x.astype(FLOAT64), None) if is_real else None
 
 
 class _Settings(NamedTuple):
@@ -86,6 +106,23 @@ class _Settings(NamedTuple):
     eps: float
     rtol: float
     atol: float | None
+
+
+class _Slopes(NamedTuple):
+    """What differences along one direction say about each output element."""
+
+    slope: np.ndarray
+    allowed: np.ndarray  # the error that a derivative may have
+    uncertain: np.ndarray  # the error that the differences may have, which is far smaller
+    smooth: np.ndarray
+
+
+class _Verdict(NamedTuple):
+    is_wrong: bool
+    is_suspect: bool  # within what is allowed, but one wrong element among many would look so
+    error: float
+    ours: float
+    theirs: float
 
 
 def _in_float64(compute: Callable[[], Any]) -> Arrays:
@@ -143,10 +180,7 @@ class _Checker:
 
         return _in_float64(held)
 
-    def differences(
-        self, i: int, direction: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For each output element: the slope, the error to allow, and whether it is smooth there."""
+    def differences(self, i: int, direction: np.ndarray) -> _Slopes:
         x = self.point[i]
         step = self.settings.eps * (np.abs(x[np.isfinite(x)]).max(initial=0) or 1)
 
@@ -168,34 +202,35 @@ class _Checker:
             allowed = noise + self.settings.rtol * (
                 np.abs(slope) + (0.01 * np.median(calm) if calm.size else 0)
             )
-            return slope, allowed, bend <= np.maximum(allowed, 1e-3 * np.abs(slope))
+            smooth = bend <= np.maximum(allowed, 1e-3 * np.abs(slope))
+            return _Slopes(slope, allowed, noise + bend + 1e-7 * np.abs(slope), smooth)
 
-    def excess(
-        self, mode: str, i: int, direction: np.ndarray, found: tuple
-    ) -> tuple[float, float, float, float]:
-        """The worst error over its allowance, the relative error, and the two values there."""
-        slope, allowed, smooth = found
+    def judge(self, mode: str, i: int, direction: np.ndarray, found: _Slopes) -> _Verdict:
+        slope, allowed, uncertain, smooth = found
+        theirs, allowed, uncertain = slope[smooth], allowed[smooth], uncertain[smooth]
         if mode == "fwd":
             tangents = [direction if j == i else np.zeros_like(x) for j, x in enumerate(self.point)]
             ours = _joined(_in_float64(lambda: jvp(self.f, self.point, tangents)[1]))[smooth]
-            theirs, allowed = slope[smooth], allowed[smooth]
         else:
             # Signs that follow the slopes keep the sum from cancelling, so no error hides in it.
-            weights = np.where(
-                smooth, np.abs(self.weights) * np.sign(np.where(slope == 0, self.weights, slope)), 0
-            )
+            signs = np.sign(np.where(slope == 0, self.weights, slope))
+            weights = np.where(smooth, np.abs(self.weights) * signs, 0)
             parts = np.split(weights, np.cumsum([y.size for y in self.outputs])[:-1])
-            cotangents = [
-                part.reshape(y.shape) for part, y in zip(parts, self.outputs, strict=True)
-            ]
+            cotangents = [p.reshape(y.shape) for p, y in zip(parts, self.outputs, strict=True)]
             gradient = _in_float64(lambda: vjp(self.f, *self.point)[1](cotangents))[i]
             ours = np.array([np.vdot(gradient[direction != 0], direction[direction != 0])])
-            theirs = np.array([weights[smooth] @ slope[smooth]])
-            allowed = np.array([np.abs(weights[smooth]) @ allowed[smooth]])
+            weights = weights[smooth]
+            # Outputs that the nudge left unchanged add no error, however many they are.
+            moved = np.abs(weights) * (theirs != 0)
+            allowed = np.array([max(moved @ allowed, allowed.max())])
+            uncertain = np.array([max(np.linalg.norm(moved * uncertain), uncertain.max())])
+            theirs = np.array([weights @ theirs])
         error = np.nan_to_num(np.abs(ours - theirs), nan=np.inf)
         worst = np.argmax(error - allowed)
+        is_wrong = error[worst] > allowed[worst]
         relative = error.max() / (np.abs(theirs).max() + allowed.max() + 1e-300)
-        return error[worst] - allowed[worst], relative, ours[worst], theirs[worst]
+        is_suspect = is_wrong or (error > uncertain).any()
+        return _Verdict(is_wrong, is_suspect, relative, ours[worst], theirs[worst])
 
     def check_input(self, i: int, findings: dict[str, Finding]) -> None:
         x = self.point[i]
@@ -207,43 +242,45 @@ class _Checker:
         if x.size > len(chosen):
             # Kinks can cancel along one direction, but hardly along two.
             first, second = self.rng.normal(size=(2, *x.shape))
-            slope, allowed, smooth = self.differences(i, first)
-            self.compare(
-                i, first, (slope, allowed, smooth & self.differences(i, second)[2]), findings
-            )
+            found = self.differences(i, first)
+            smooth = found.smooth & self.differences(i, second).smooth
+            self.compare(i, first, found._replace(smooth=smooth), findings)
 
     def compare(
-        self, i: int, direction: np.ndarray, found: tuple, findings: dict[str, Finding]
+        self, i: int, direction: np.ndarray, found: _Slopes, findings: dict[str, Finding]
     ) -> None:
-        smooth = found[2]
         for mode, finding in findings.items():
-            finding.kinks += int((~smooth).sum())
-            if not smooth.any():
+            finding.kinks += int((~found.smooth).sum())
+            if not found.smooth.any():
                 continue
-            excess, relative, *_ = self.excess(mode, i, direction, found)
-            if excess > 0:
-                self.locate(mode, i, direction, smooth, finding)
+            verdict = self.judge(mode, i, direction, found)
+            if verdict.is_wrong or (verdict.is_suspect and np.count_nonzero(direction) > 1):
+                tries = _RETRIES if verdict.is_wrong else 1
+                self.locate(mode, i, direction, found.smooth, finding, tries)
+            if verdict.is_wrong:
                 finding.kinks += 1
             else:
-                finding.checked += int((smooth & (found[0] != 0)).sum()) or 1
-                finding.error = max(finding.error, relative)
+                finding.checked += int((found.smooth & (found.slope != 0)).sum()) or 1
+                finding.error = max(finding.error, verdict.error)
 
     def locate(
-        self, mode: str, i: int, direction: np.ndarray, smooth: np.ndarray, finding: Finding
+        self, mode: str, i: int, along: np.ndarray, smooth: np.ndarray, finding: Finding, tries: int
     ) -> None:
         """Halve a failing direction down to one element. Kinks in disguise do not survive that."""
-        pending, budget = [np.flatnonzero(direction)], _RETRIES * 2 * direction.size.bit_length()
+        pending, budget = [np.flatnonzero(along)], tries * 2 * (along.size.bit_length() + 2)
         while pending and (budget := budget - 1):
-            positions, part = pending.pop(), np.zeros_like(direction)
-            part.flat[positions] = direction.flat[positions] if len(positions) > 1 else 1
-            slope, allowed, still = self.differences(i, part)
-            if not (smooth & still).any():
+            positions, part = pending.pop(), np.zeros_like(along)
+            part.flat[positions] = along.flat[positions] if len(positions) > 1 else 1
+            found = self.differences(i, part)
+            if not (smooth & found.smooth).any():
                 continue
-            excess, _, ours, theirs = self.excess(mode, i, part, (slope, allowed, smooth & still))
-            if excess > 0 and len(positions) == 1:
-                element = tuple(map(int, np.unravel_index(positions[0], direction.shape)))
+            verdict = self.judge(mode, i, part, found._replace(smooth=smooth & found.smooth))
+            if len(positions) > 1:
+                pending += np.array_split(positions, 2) if verdict.is_suspect else []
+            elif verdict.is_wrong:
+                element = tuple(map(int, np.unravel_index(positions[0], along.shape)))
                 raise AssertionError(
-                    f"the {finding.derivative} derivative with respect to '{finding.input}' is wrong at element "
-                    f"{element}: it gives {ours:.9g}, but finite differences give {theirs:.9g}"
+                    f"the {finding.derivative} derivative with respect to '{finding.input}' is "
+                    f"wrong at element {element}: it gives {verdict.ours:.9g}, but finite "
+                    f"differences give {verdict.theirs:.9g}"
                 )
-            pending += np.array_split(positions, 2) if excess > 0 else []

@@ -1,6 +1,7 @@
 """Derivatives that the user states, for traced arrays and for Exprs inside a generator."""
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -39,30 +40,55 @@ def _frozen(integer: Traced) -> Traced:
     return elementwise("astype", [integer], integer.dtype)
 
 
+def _zero_like(x: Any) -> Any:
+    return 0.0 if isinstance(x, int | float) else np.zeros_like(x, np.float32)
+
+
 class custom_jvp:
     """A function with a derivative rule of its own, which serves both modes and every order.
 
-    `defjvp` takes `rule(primals, tangents) -> (value, tangent)`, linear in the tangents.
+    `defjvp` takes `rule(primals, tangents) -> (value, tangent)`, linear in the tangents. The
+    arguments at `nondiff_argnums` are any Python values, and lead the rule's own.
     """
 
-    def __init__(self, f: Callable) -> None:
+    def __init__(self, f: Callable, nondiff_argnums: Sequence[int] = ()) -> None:
         functools.update_wrapper(self, f, updated=())
-        self.f = f
+        self.f, self.nondiff_argnums = f, sorted(nondiff_argnums)
         self.rule: Callable | None = None
 
     def defjvp(self, rule: Callable) -> Callable:
         self.rule = rule
         return rule
 
-    def __call__(self, *args: Any) -> Any:
+    def _without_fixed(self, args: Sequence[Any]) -> Any:
+        def f(*moving: Any) -> Any:
+            given = list(moving)
+            for i in self.nondiff_argnums:
+                given.insert(i, args[i])
+            return self.f(*given)
+
+        rest = custom_jvp(functools.wraps(self.f, updated=())(f))
+        fixed = (args[i] for i in self.nondiff_argnums)
+        rest.rule = self.rule and functools.partial(self.rule, *fixed)
+        return rest._call(tuple(x for i, x in enumerate(args) if i not in self.nondiff_argnums))
+
+    def __call__(self, *args: Any, **named: Any) -> Any:
+        if inspect.isfunction(self.f):
+            bound = inspect.signature(self.f).bind(*args, **named)
+            bound.apply_defaults()
+            args, named = bound.args, bound.kwargs
+        if named:
+            raise TypeError(f"a custom_jvp function cannot take {', '.join(named)} by keyword only")
+        return self._without_fixed(args) if self.nondiff_argnums else self._call(args)
+
+    def _call(self, args: tuple) -> Any:
         leaves = trees.leaves(args)
         on_exprs = any(map(annotations.is_expr, leaves))
         if not on_exprs and not any(isinstance(x, Traced) for x in leaves):
-            return jit(self)(*args) if any(map(is_foreign, leaves)) else self.f(*args)
+            return jit(self._call)(args) if any(map(is_foreign, leaves)) else self.f(*args)
         if self.rule is None:
-            raise TypeError(
-                f"give '{getattr(self.f, '__name__', self.f)}' its rule with defjvp before calling it"
-            )
+            name = getattr(self.f, "__name__", self.f)
+            raise TypeError(f"give '{name}' its rule with defjvp before calling it")
         # A rule may call its own function, so it is unfolded only as deep as it can be needed.
         outer = tracing.rule_budget
         budget = (
@@ -89,7 +115,7 @@ class custom_jvp:
             sums = [np.sum(x) for x in moving]
             return trees.map_leaves(lambda y: elementwise("no_rule", [y, *sums], y.dtype), result)
         blanks = {id(x): placeholder(x) for x in moving}
-        tangents = [blanks[id(x)] if id(x) in blanks else np.zeros_like(x, float) for x in given]
+        tangents = [blanks[id(x)] if id(x) in blanks else _zero_like(x) for x in given]
         found = trees.leaves_like(
             result, rule(args, trees.with_leaves(args, tangents))[1], "the rule's tangent"
         )

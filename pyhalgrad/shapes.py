@@ -30,8 +30,8 @@ def image_layout(name: str, shape: Shape, channel_axis: int | None) -> Layout:
         return Layout((1, 0, None))
     if channel_axis is None and shape[-1] > CHANNELS:
         raise ValueError(
-            f"'{name}' has shape {shape}, whose last axis is too long to be taken for channels. Say "
-            "where they are with channel_axis, as in channel_axis=0 for (C, H, W)."
+            f"'{name}' has shape {shape}, whose last axis is too long to be taken for channels. "
+            "Say where they are with channel_axis, as in channel_axis=0 for (C, H, W)."
         )
     channel = -1 if channel_axis is None else channel_axis
     if not -len(shape) <= channel < len(shape) or (len(shape) == 4 and channel % 4 == 0):
@@ -134,7 +134,8 @@ def declared_geometry(
             if g.extent(i, 2) not in allowed:
                 counts = " or ".join(map(str, allowed))
                 raise ValueError(
-                    f"'{name}' must have {counts} channel(s), but its shape {shape} has {g.extent(i, 2)}"
+                    f"'{name}' must have {counts} channel(s), but its shape {shape} has "
+                    f"{g.extent(i, 2)}"
                 )
             g.link(i, 2, _channel_fact(g.extent(i, 2)))
             if not kind.channel_counts:
@@ -177,9 +178,8 @@ def _add_array(g: Geometry, name: str, shape: Shape, wanted: Sequence[int | None
         n not in (None, m) for n, m in zip(wanted, shape[batched:], strict=True)
     ):
         text = ", ".join("any" if n is None else str(n) for n in wanted)
-        raise ValueError(
-            f"'{name}' must {f'have shape ({text})' if wanted else 'be a number'}, not shape {shape}"
-        )
+        expected = f"have shape ({text})" if wanted else "be a number"
+        raise ValueError(f"'{name}' must {expected}, not shape {shape}")
     i = g.add_input(name, shape, plain_layout(len(wanted), batched))
     for d, n in enumerate(reversed(wanted)):
         g.link(i, d, n or "small")
@@ -203,7 +203,7 @@ def plain_geometry(
     channel_axis: int | None,
     wanted: Sequence[Shape] | None,
 ) -> Geometry:
-    """For any other pipeline. `fixed` has the extents that it declares, for inputs and then outputs."""
+    """For any other pipeline. `fixed` has its declared extents, for inputs and then outputs."""
     g = Geometry()
     for (name, _, rank), shape in zip(ports, shapes, strict=True):
         if rank == 3 and channel_axis is not None:
@@ -223,7 +223,8 @@ def plain_geometry(
         for d, role in enumerate(_roles(extents, is_alike)):
             if fixed[i].get(d, extents[d]) != extents[d]:
                 raise ValueError(
-                    f"'{g.names[i]}' must have extent {fixed[i][d]} in its dimension {d}, not shape {g.shapes[i]}"
+                    f"'{g.names[i]}' must have extent {fixed[i][d]} in its dimension {d}, not "
+                    f"shape {g.shapes[i]}"
                 )
             g.link(i, d, fixed[i].get(d, role))
             if is_alike and d < len(sides):

@@ -1,8 +1,7 @@
 """Function transforms, with JAX's signatures."""
 
 import functools
-import inspect
-import math
+import operator
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -14,7 +13,15 @@ from .errors import NotDifferentiableError
 from .runtime import buffers
 from .tracing import trees, views
 from .tracing.arrays import scale_to_unit
-from .tracing.derivatives import Label, mark, on_basis, placeholder, pull_back, push_forward
+from .tracing.derivatives import (
+    ArgumentName,
+    Label,
+    mark,
+    on_basis,
+    placeholder,
+    pull_back,
+    push_forward,
+)
 from .tracing.graph import Call, Graph
 from .tracing.values import Traced, is_foreign, leaf, lift, traced, tracing
 
@@ -44,31 +51,13 @@ def finish(tree: Any) -> Any:
     return trees.map_leaves(lambda x: next(values) if isinstance(x, Traced) else x, tree)
 
 
-class _Label(Label):
-    """Works out an argument's name only if a message needs it."""
-
-    def __new__(cls, f: Callable, path: tuple) -> "_Label":
-        self = super().__new__(cls, path[-1], "")
-        self.source = f, path
-        return self
-
-    source: tuple[Callable, tuple]
-
-    @property
-    def name(self) -> str:  # type: ignore[override]
-        return argument_name(*self.source)
-
-
-def argument_name(f: Callable, path: tuple) -> str:
-    if isinstance(path[-1], str):
-        return path[-1]
+def _marked(x: Any, name: ArgumentName) -> tuple[Traced, Traced]:
+    # Looking a name up takes longer than a small call does, so only a failure does it.
     try:
-        kinds = inspect.signature(f).parameters.values()
-    except ValueError:
-        kinds = ()  # type: ignore[assignment]
-    names = [p.name for p in kinds if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    name = names[path[0]] if path[0] < len(names) else f"argument {path[0]}"
-    return name + "".join(f"[{key!r}]" for key in path[1:])
+        value = lift(x, f"argument {name.path[0]}")
+    except (TypeError, ValueError):
+        value = None
+    return mark(lift(x, f"'{name}'") if value is None else value, Label(name.path[-1], name))
 
 
 class _Trace:
@@ -82,23 +71,21 @@ class _Trace:
         named: dict[str, Any],
         has_aux: bool = False,
     ) -> None:
-        numbers = [argnums] if isinstance(argnums, int) else list(argnums)
+        is_one = np.ndim(argnums) == 0
+        numbers = [operator.index(i) for i in np.ravel(argnums)]
         if not all(-len(args) <= i < len(args) for i in numbers) or len(
             {i % len(args) for i in numbers}
         ) < len(numbers):
             raise ValueError(
                 f"argnums={argnums} must name distinct ones of the {len(args)} positional arguments"
             )
-        self.primals = (
-            args[argnums] if isinstance(argnums, int) else tuple(args[i] for i in numbers)
-        )
+        self.primals = args[numbers[0]] if is_one else tuple(args[i] for i in numbers)
         self.marks: list[Traced] = []
         given = list(args)
         with traced(order=1):
             for i in (i % len(args) for i in numbers):
                 found = [
-                    mark(lift(x, f"argument {i}"), _Label(f, path))
-                    for path, x in trees.paths(args[i], (i,))
+                    _marked(x, ArgumentName(f, path)) for path, x in trees.paths(args[i], (i,))
                 ]
                 self.marks += [m for m, _ in found]
                 given[i] = trees.with_leaves(args[i], (x for _, x in found))
@@ -112,8 +99,9 @@ class _Trace:
             if y.dtype.kind != "f":
                 names = ", ".join(f"'{m.label.name}'" for m in self.marks)
                 raise NotDifferentiableError(
-                    f"'{y.label or 'the result'}' is {y.dtype}, so its derivative with respect to {names} is zero "
-                    "everywhere. Return a float, or pass relax=True to differentiate through the rounding."
+                    f"'{y.label or 'the result'}' is {y.dtype}, so its derivative with respect to "
+                    f"{names} is zero everywhere. Return a float, or pass relax=True to "
+                    "differentiate through the rounding."
                 )
 
     def pull(self, cotangents: Sequence[Traced]) -> Any:
@@ -124,12 +112,13 @@ def _matching(model: Any, like: Sequence[Traced], tree: Any, name: str) -> list[
     values = [lift(x, name) for x in trees.leaves_like(model, tree, name)]
     for x, other in zip(values, like, strict=True):
         if x.shape != other.shape:
-            raise ValueError(f"{name} must have shape {other.shape}, not {x.shape}")
+            owner = f" of '{other.label.name}'" if isinstance(other.label, Label) else ""
+            raise ValueError(f"{name}{owner} must have shape {other.shape}, not {x.shape}")
     return [scale_to_unit(x) for x in values]
 
 
 def lift_arguments(tree: Any) -> Any:
-    """Arrays and floats are traced. Integers and other values stay as they are, for Python to use."""
+    """Arrays and floats are traced. Integers and other values stay as they are, for Python."""
 
     def lifted(x: Any) -> Any:
         is_numbers = isinstance(x, list) and np.asarray(x).dtype.kind == "f"
@@ -253,8 +242,9 @@ def _block(y: Traced, x: Traced) -> Traced:
     size = y.size * x.size * y.dtype.itemsize
     if size > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2:
         raise MemoryError(
-            f"a dense derivative of shape {y.shape + x.shape} has {math.prod(y.shape + x.shape):,} elements and needs "
-            f"{size / 1e9:,.1f} GB. Use jvp, vjp or hvp for products with it, or least_squares."
+            f"a dense derivative of shape {y.shape + x.shape} has {y.size * x.size:,} elements and "
+            f"needs {size / 1e9:,.1f} GB. Use jvp, vjp or hvp for products with it, or "
+            "least_squares."
         )
     if y.size < x.size:
         cotangent = placeholder(y)

@@ -107,7 +107,9 @@ class _Run:
         data = np.asarray(self.inputs[f.attr], f.type.dtype).T
         needed = zip(self._box(self.boxes.get(f, f.domain)), data.shape, strict=True)
         box = [(min(low, 0), max(high, n - 1)) for (low, high), n in needed]
-        held = _Held(f.name, box, [np.full(_shape(box), np.nan if f.type.is_float else 0, data.dtype)])
+        held = _Held(
+            f.name, box, [np.full(_shape(box), np.nan if f.type.is_float else 0, data.dtype)]
+        )
         held.parts[0][held.place(_grid([(0, n - 1) for n in data.shape]))] = data
         return held
 
@@ -176,7 +178,10 @@ def interpreted(scalars_forward=False):
         inputs = [np.broadcast_to(x, shape) for x, shape in zip(inputs, call.shapes, strict=True)]
         with np.errstate(all="ignore"):
             results = call.executable.interpreter(inputs, call.sizes)
-        return [y if y.ndim else y[()] for y in (results[call.split :] if phase else results[: call.split])]
+        return [
+            y if y.ndim else y[()]
+            for y in (results[call.split :] if phase else results[: call.split])
+        ]
 
     # An operator remembers its calls, which must not outlive the way that they were run.
     with (

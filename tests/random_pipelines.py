@@ -55,7 +55,7 @@ class RandomPipeline:
     def define(self, value):
         f = hl.Func()
         f[self.at(x, y)] = value
-        return f
+        return f.compute_root()  # Inlined, Halide's JIT would repeat each update for every pixel.
 
     def bounded(self, f):
         kind, box = self.pick(*BOUNDARIES), [(0, self.width), (0, self.height)]
@@ -205,7 +205,7 @@ class RandomPipeline:
             ((y, *self.rest), self.near(columns.x, y), self.width),
         )
         f[at] = self.pick(lambda: hl.sum(value * value) / count, lambda: hl.maximum(value))()
-        return self.define(self.mix(self.near(), f[at]))
+        return self.define(self.mix(self.near(), f.compute_root()[at]))
 
     def scatter(self):
         r = self.everywhere()
@@ -218,7 +218,7 @@ class RandomPipeline:
     def splat(self):
         """A histogram for each cell of a coarse grid, read back at each pixel's own level."""
         z, s = hl.Var("z"), self.pick(1, 2, 4)
-        r, grid = hl.RDom([(0, s), (0, s)]), hl.Func()
+        r, grid = hl.RDom([(0, s), (0, s)]), hl.Func().compute_root()
         i, j = x * s + r.x - s // 2, y * s + r.y
         grid[(x, y, z, *self.rest)] = self.number(0)
         grid[(x, y, self.level(i, j), *self.rest)] += self.near(i, j) / s

@@ -69,11 +69,18 @@ def assert_adjoint(what, tangents, pushed, cotangents, pulled, tolerance):
 
 def assert_slopes(what, f, point, tangents, values, pushed, tolerance):
     """Against the nearer one-sided difference where the two differ, since that is a kink."""
-    up, down = (f(*(x + s * d for x, d in zip(point, tangents, strict=True))) for s in (STEP, -STEP))
+    up, down = (
+        f(*(x + s * d for x, d in zip(point, tangents, strict=True))) for s in (STEP, -STEP)
+    )
     for u, v, y, d in zip(up, down, values, pushed, strict=True):
         right, left = (u - y) / STEP, (y - v) / STEP
         smooth = np.abs(right - left) < 1e-4 * (1 + np.abs(right))
-        assert_close(what, [np.where(smooth, d, 0)], [np.where(smooth, (right + left) / 2, 0)], 10 * tolerance + 1e-4)
+        assert_close(
+            what,
+            [np.where(smooth, d, 0)],
+            [np.where(smooth, (right + left) / 2, 0)],
+            10 * tolerance + 1e-4,
+        )
 
 
 def problem(pipeline, height, width):
@@ -108,7 +115,9 @@ def check_interpreted(seed):
         value, pushed, pulled = derivatives(operator, count, point, tangents, cotangent)
         plain = as_written(pipeline)
         assert_close("the value", [value], [plain(*point, count)], 1e-10)
-        assert_slopes("the tangent", lambda *x: [plain(*x, count)], point, tangents, [value], [pushed], 0)
+        assert_slopes(
+            "the tangent", lambda *x: [plain(*x, count)], point, tangents, [value], [pushed], 0
+        )
         assert_adjoint("first order", tangents, [pushed], [cotangent], pulled, 1e-10)
     scattering = functools.partial(transpose.vjp, solve=False)
     with interpreted(), mock.patch.object(transpose, "vjp", scattering):
@@ -116,7 +125,10 @@ def check_interpreted(seed):
         assert_close("the gather for input", pulled, gradient(*point), 1e-10)
         if seed % 4:
             return
-        ahead = [gradient(*(x + s * d for x, d in zip(point, tangents, strict=True))) for s in (STEP, -STEP)]
+        ahead = [
+            gradient(*(x + s * d for x, d in zip(point, tangents, strict=True)))
+            for s in (STEP, -STEP)
+        ]
     with interpreted():
         if seed % 8:
             curved = phg.jvp(gradients, point, tangents)[1]
@@ -140,11 +152,18 @@ def check_compiled(seed):
         assert_adjoint(f"at {height}x{width}", tangents, [pushed], [cotangent], pulled, tolerance)
         if bits == 64:
             f = functools.partial(lambda n, *x: [reference(*x, n)], count)
-            assert_slopes(f"at {height}x{width} the tangent", f, point, tangents, [wanted], [pushed], 0)
+            assert_slopes(
+                f"at {height}x{width} the tangent", f, point, tangents, [wanted], [pushed], 0
+            )
         if width < 100:
             with interpreted():
                 _, tangent, gradients = derivatives(operator, count, *given)
-            assert_close(f"at {height}x{width} derivative", [pushed, *pulled], [tangent, *gradients], tolerance)
+            assert_close(
+                f"at {height}x{width} derivative",
+                [pushed, *pulled],
+                [tangent, *gradients],
+                tolerance,
+            )
 
 
 @pytest.mark.parametrize("seed", range(40))

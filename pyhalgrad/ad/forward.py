@@ -135,7 +135,7 @@ class _Tangents:
         return define(f"{f.name}_tangent", f.rank, d * (1 / maximum(ties, 1)))
 
     def _scan(self, f: Func) -> list[tuple[Func, int] | None]:
-        """Each place is written once, so the finished scan holds every value that its slopes need."""
+        """Each place is written once, so the finished scan holds every value its slopes need."""
         active = [k for k, type in enumerate(f.types) if type.is_float]
         finished = replace_state(lambda k, place: f.read(place, k))
         index, values = f.writes[0]

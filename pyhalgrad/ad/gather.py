@@ -36,15 +36,19 @@ class _Solution:
     index: list[Expr]
     guards: list[Expr] = field(default_factory=list)
     used: int = 0
+    limited: set[Expr] = field(default_factory=set)  # loops whose ends nothing else implies
 
-    def fresh(self, beside: Expr, ends: Range) -> Expr:
+    def fresh(self, beside: Expr, ends: Range, is_limited: bool = True) -> Expr:
         self.used += 1
         new, loops = rvar(self.used - 1), list(self.loops.items())
+        self.limited |= {new} if is_limited else set()
         loops.insert(list(self.loops).index(beside), (new, ends))
         self.loops = dict(loops)
         return new
 
     def replace(self, v: Expr, by: Expr) -> None:
+        if v in self.limited:
+            self.guards += [self.loops[v][0] <= v, v <= self.loops[v][1]]
         change = substitution({v: by})
         self.originals = {old: change(new) for old, new in self.originals.items()}
         self.index, self.guards = list(map(change, self.index)), list(map(change, self.guards))
@@ -124,7 +128,7 @@ def _gathered(
         else:
             index[d] = position
     rename = substitution({v: rvar(d) for d, v in enumerate(s.loops)})
-    guards = [rename(guard) for guard in s.guards]
+    guards = [rename(guard) for guard in s.guards if not bounds.proves(guard)]
     return tuple(s.loops.values()), list(map(rename, index)), guards, rename(value)
 
 
@@ -147,7 +151,7 @@ def _split_periods(s: _Solution) -> None:
         shift *= terms[v] == 1
         low, high = s.loops[v]
         q = s.fresh(v, (ZERO, const(period - 1)))
-        u = s.fresh(v, ((low + shift) // period, (high + shift) // period))
+        u = s.fresh(v, ((low + shift) // period, (high + shift) // period), is_limited=False)
         s.replace(v, u * period + q - shift)
         s.index = [_within_period(i, q, period) for i in s.index]
 

@@ -29,7 +29,7 @@ def vjp(
     inputs: Sequence[tuple[Func, Box]],
     solve: bool = True,
 ) -> list[Func | None]:
-    """The inputs' cotangents, given each output with its box and cotangent. None stands for zero."""
+    """The inputs' cotangents, given each output with its box and cotangent. None is zero."""
     seeds = {
         f: array(f.name, f.type, [extent(ends) for ends in box], f.digest) for f, box in inputs
     }

@@ -10,7 +10,12 @@ from flatbuffers.table import Table
 from ..ir.types import BOOL, Type
 
 # The members of the schema's Expr union, in order from 1.
-EXPR_KINDS = ["None", "IntImm", "UIntImm", "FloatImm", "StringImm", "Cast", "Reinterpret", "Add", "Sub", "Mul", "Div", "Mod", "Min", "Max", "EQ", "NE", "LT", "LE", "GT", "GE", "And", "Or", "Not", "Select", "Load", "Ramp", "Broadcast", "Let", "Call", "Variable", "Shuffle", "VectorReduce", "Undefined"]
+EXPR_KINDS = [
+    "None", "IntImm", "UIntImm", "FloatImm", "StringImm", "Cast", "Reinterpret", "Add", "Sub",
+    "Mul", "Div", "Mod", "Min", "Max", "EQ", "NE", "LT", "LE", "GT", "GE", "And", "Or", "Not",
+    "Select", "Load", "Ramp", "Broadcast", "Let", "Call", "Variable", "Shuffle", "VectorReduce",
+    "Undefined",
+]  # fmt: skip
 
 # The fields that are read, by slot. A union takes two slots, and is named by its first.
 _SLOTS = {
@@ -19,7 +24,7 @@ _SLOTS = {
     "Definition": {"predicate": 1, "values": 3, "args": 5, "schedule": 7},
     "StageSchedule": {"rvars": 0},
     "ReductionVariable": {"name": 0, "min": 1, "extent": 3},
-    "Parameter": {"name": 4, "constraints": 6, "min": 11, "max": 13},
+    "Parameter": {"name": 4, "constraints": 6},
     "BufferConstraint": {"min": 0, "extent": 2},
     "Buffer": {"name": 1, "type": 2, "dims": 4, "data": 5},
     "BufferDimension": {"min": 0, "extent": 1, "stride": 2},

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
+from operator import ge, le
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -50,6 +51,11 @@ def _source(
         for key, p in inputs.items()
     )
     results = (Port(key, tuple(map(ir_type, f.types())), f.dimensions()) for key, f in outputs)
+    # A Param's range is not serialised with it.
+    for p in (p for p in inputs.values() if isinstance(p, hl.Param)):
+        for limit, holds in ((p.parameter().min_value(), ge), (p.parameter().max_value(), le)):
+            if limit.defined():
+                pipeline.add_requirement(holds(hl.Expr(p), limit))
     names = tuple(p.name() for p in inputs.values())
     return Source(name, hl.serialize_pipeline(pipeline), tuple(ports), tuple(results), names)
 

@@ -1,6 +1,7 @@
 """Halide's intrinsics, in terms of the IR's few operations."""
 
 from collections.abc import Callable
+from functools import partial
 
 from ..ir.expr import Expr, const
 from ..ir.simplify import apply, cast, clamp, eq, maximum, minimum, mux, select
@@ -26,10 +27,15 @@ def _difference(type: Type, a: Expr, b: Expr) -> Expr:
 
 
 def _lerp(type: Type, a: Expr, b: Expr, weight: Expr) -> Expr:
-    real = type if type.is_float else F64
+    real, word = type if type.is_float else F64, Type("u", type.bits)
+    # Between integers, the weight is first cut to a fraction of their width.
+    if not type.is_float and weight.type.is_float:
+        weight = cast(word, (cast(F64, weight) if type.bits > 16 else weight) * word.limits[1])
+    elif not type.is_float and weight.type.bits > type.bits:
+        weight = cast(word, weight // (weight.type.limits[1] // word.limits[1]))
     share = cast(real, weight) / (1 if weight.type.is_float else weight.type.limits[1])
     mixed = cast(real, a) + share * (cast(real, b) - cast(real, a))
-    return mixed if type.is_float else cast(type, apply(Op.FLOOR, mixed + 0.5))
+    return mixed if type.is_float else cast(type, apply(Op.ROUND, mixed))
 
 
 def _saturate(type: Type, a: Expr) -> Expr:
@@ -118,7 +124,7 @@ INTRINSICS: dict[str, Callable[..., Expr]] = {
 
 OPERATORS: dict[str, Callable[..., Expr]] = {
     **{
-        name: (lambda a, b, op=Op(name.lower()): apply(op, a, b))
+        name: partial(apply, Op(name.lower()))
         for name in ("Add", "Sub", "Mul", "Div", "Mod", "Min", "Max", "EQ", "LT", "LE", "And", "Or")
     },
     "NE": lambda a, b: ~eq(a, b),

@@ -76,7 +76,7 @@ class _Reader:
         self.result.outputs = [_finish(self._func(name)) for name in self.output_names]
         for check in self.root.records("requirements", "Assert", shift=1):
             condition = _finish(self._expr(check.expr("condition"), _Scope()))
-            self._require(condition, "a requirement that the generator added")
+            self._require(condition, f"the requirement {condition!r:.200}")
         for parameter in self.root.records("parameters", "Parameter"):
             self._constraints(parameter)
         return self.result
@@ -92,13 +92,6 @@ class _Reader:
                 self.result.fixed_extents[name, d] = constraint.expr("extent").number(
                     "value", "i64"
                 )
-        for end, words in (("min", "at least"), ("max", "at most")):
-            if name in self.inputs and parameter.has(end):
-                value = self.inputs[name][()]
-                limit = cast(value.type, _finish(self._expr(parameter.expr(end), _Scope())))
-                holds = value >= limit if end == "min" else value <= limit
-                parts = (f"'{name}' must be {words} ", ", not ", "")
-                self.result.requirements.append(Requirement(holds, parts, (limit, value)))
 
     def _func(self, name: str) -> Reading:
         if name in self.funcs:

@@ -239,7 +239,7 @@ def program_of(graph: Graph) -> Program:
     found = Program(numbers, arrays, graph.replay(blanks), (), graph.structure.in_float64)
     for node in found.graph.nodes:  # A label may hold on to a function, and so to its arrays.
         if isinstance(node.label, Label):
-            node.label = Label(node.label.key, node.label.name)
+            node.label = Label(node.label.key, str(node.label.name))
     if len(_recorded) >= _REMEMBERED:
         _recorded.clear()
     _recorded[key] = found

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from .expr import STATE, ZERO, Expr, const, rvar, var
 from .func import Box, Func, Kind, Range
+from .prove import is_at_most
 from .simplify import apply, cast, maximum, minimum
 from .types import ANNOTATIONS, I32, ROUNDINGS, Op
 from .walk import funcs, is_gather, reads_of, state_reads
@@ -56,6 +57,11 @@ class Intervals:
         if low is None or high is None:
             raise UnboundedError(reader, target)
         return low, high
+
+    def proves(self, test: Expr) -> bool:
+        """Whether an integer inequality is seen to hold throughout the variables' ranges."""
+        low = self(test.args[1])[0] if test.op is Op.LE and test.args[1].type == I32 else None
+        return low is not None and is_at_most(ZERO, low)
 
     def _find(self, e: Expr) -> Interval:
         if e.is_uniform:

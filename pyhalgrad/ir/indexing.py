@@ -11,7 +11,7 @@ _ROUNDS = 6  # how many Funcs deep an index is opened in search of its bounds
 
 
 def is_affine(index: Expr) -> bool:
-    """Whether an index is built of sums, and of multiples, quotients and remainders by constants."""
+    """Whether an index is built of sums, and of products, quotients and remainders by numbers."""
     for atom in index.form[0]:
         if atom.is_uniform or atom.op in (Op.VAR, Op.RVAR):
             continue

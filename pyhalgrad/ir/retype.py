@@ -6,7 +6,7 @@ from .expr import DATA, Expr, const
 from .func import Func, Kind, Write, state
 from .simplify import apply, cast, rebuild, reinterpret
 from .types import ANNOTATIONS, BOOL, F32, F64, I32, ROUNDINGS, Op, Type
-from .walk import Rewriter, Transformer, funcs, postorder, reads_of
+from .walk import Rewriter, Transformer, funcs, nodes, postorder, reads_of
 
 
 def promote(known: Mapping[Func, Func], sizes: Mapping[Expr, Expr]) -> Transformer:
@@ -30,7 +30,11 @@ def _is_integer(type: Type) -> bool:
 
 
 def _index_parts(outputs: Iterable[Func]) -> set[Expr]:
-    """The nodes that indices are rounded by. `v - floor(v)` beside `f[floor(v)]` must stay so."""
+    """The nodes whose whole numbers are positions or cases, rather than pixel values.
+
+    Those are the roundings in an index, in a test for equality, under a remainder, and in a
+    fractional part, `v - floor(v)`.
+    """
 
     def children(e: Expr) -> Iterable[Expr]:
         if e.op is Op.READ:
@@ -46,7 +50,21 @@ def _index_parts(outputs: Iterable[Func]) -> set[Expr]:
         roots += [i for read in reads_of(f) for i in read.args]
         roots += [i for write in f.writes for i in write.index]
         roots += [end for ends in f.domain for end in ends]
+        for e in nodes(f.exprs):
+            if e.op in (Op.EQ, Op.MOD):
+                roots += e.args
+            elif e.op is Op.SUB and e.type.is_float:
+                roots += _roundings_of(*e.args) + _roundings_of(*e.args[::-1])
     return set(postorder(roots, children))
+
+
+def _roundings_of(value: Expr, e: Expr) -> list[Expr]:
+    """The steps by which `e` rounds `value`, if that is all that it does."""
+    steps = []
+    while e is not value and (e.op in ROUNDINGS or e.op is Op.CAST):
+        steps.append(e)
+        e = e.args[0]
+    return steps if e is value else []
 
 
 def relax(outputs: Iterable[Func]) -> Transformer:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from .bounds import Intervals, ranges_of
-from .expr import DOMAIN_VARS, PURE_VARS, STATE, TRUE, Expr, const, rvar, var, variables
+from .expr import DOMAIN_VARS, PURE_VARS, STATE, Expr, const, rvar, var, variables
 from .func import Func, Kind, Write, define, fold, identity, make, state
 from .simplify import all_of, apply, clamp, eq, maximum, minimum, operands, select, within
 from .types import BOOL, I32, Op
@@ -39,7 +39,7 @@ def guard_indices(e: Expr, condition: Expr, domain: Sequence[tuple[Expr, Expr]])
 
 
 def classify_updates() -> Transformer:
-    """Replaces each one-write loop by folds, a scan or a map wherever that gives the same values."""
+    """Replaces each one-write loop by folds, a scan or a map where that gives the same values."""
     results: dict[Func, list[Func | None]] = {}
 
     def on_read(f: Func, component: int, index: tuple[Expr, ...]) -> Expr | None:
@@ -139,7 +139,7 @@ def _as_scan(f: Func) -> list[Func | None]:
             step = at(steps[r], place)
             before = (step < r) | (eq(step, r) & before)
         tests = operands(Op.AND, at(is_written, place))
-        condition = before & all_of(test for test in tests if not _holds(test, known))
+        condition = before & all_of(test for test in tests if not known.proves(test))
         return select(condition, state(f.types[k], place, k), at(f.values[k], place))
 
     values = tuple(map(replace_state(earlier), values))
@@ -154,8 +154,3 @@ def _as_scan(f: Func) -> list[Func | None]:
         define(f.name, f.rank, select(is_written, new, old))
         for new, old in zip(written, f.values, strict=True)
     ]
-
-
-def _holds(test: Expr, bounds: Intervals) -> bool:
-    low = bounds(test.args[1])[0] if test.op is Op.LE else None
-    return low is not None and (low >= 0) is TRUE

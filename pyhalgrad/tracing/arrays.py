@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from ..ir.expr import ZERO, Expr, const, rvar, var
 from ..ir.func import Func, define, reduce
-from ..ir.simplify import apply, cast, eq, maximum, minimum, select
+from ..ir.simplify import apply, cast, eq, maximum, minimum, reinterpret, select
 from ..ir.types import BOOL, F64, LIBRARY, Op
 from .lowering import Lowering, Step
 from .values import FLOAT32, OWN, Link, Traced, lift, same_axes, tracing
@@ -45,8 +45,16 @@ def _sign(a: Expr) -> Expr:
     return cast(a.type, a > 0) - cast(a.type, a < 0)
 
 
+def _sign_bit(a: Expr) -> Expr:
+    return reinterpret(a.type._replace(kind="i"), a) < 0
+
+
 def _floor_divide(a: Expr, b: Expr) -> Expr:
     return apply(Op.FLOOR, a / b) if a.type.is_float else select(b < 0, (0 - a) // (0 - b), a // b)
+
+
+def _remainder(a: Expr, b: Expr) -> Expr:
+    return a % b if a.type.is_float else select(eq(b, 0), 0, a - b * _floor_divide(a, b))
 
 
 def _power(a: Expr, b: Expr) -> Expr:
@@ -61,6 +69,22 @@ def _is_nan(a: Expr) -> Expr:
 
 def _is_finite(a: Expr) -> Expr:
     return apply(Op.IS_FINITE, cast(a.type if a.type.is_float else F64, a))
+
+
+def _passing_nan(extreme: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Expr]:
+    """Halide's min and max may drop a NaN. Its bits are tested, which leaves fast maths on."""
+
+    def is_nan(a: Expr) -> Expr:
+        word = a.type._replace(kind="i")
+        infinity = np.array(np.inf, a.type.dtype).view(word.dtype).item()
+        return (reinterpret(word, a) & const(word.limits[1], word)) > infinity
+
+    def kept(a: Expr, b: Expr) -> Expr:
+        if not a.type.is_float:
+            return extreme(a, b)
+        return select(is_nan(a) | is_nan(b), math.nan, extreme(a, b))
+
+    return kept
 
 
 def _truth(a: Expr) -> Expr:
@@ -85,7 +109,7 @@ ELEMENTWISE: dict[str, Callable[..., Expr]] = {
     "multiply": lambda a, b: a & b if a.type == BOOL else a * b,
     "divide": Expr.__truediv__,
     "floor_divide": _floor_divide,
-    "remainder": lambda a, b: a - b * _floor_divide(a, b),
+    "remainder": _remainder,
     "fmod": lambda a, b: _sign(a) * (apply(Op.ABS, a) % apply(Op.ABS, b)),
     "power": _power,
     "float_power": _power,
@@ -95,7 +119,7 @@ ELEMENTWISE: dict[str, Callable[..., Expr]] = {
     "absolute": lambda a: apply(Op.ABS, a),
     "fabs": lambda a: apply(Op.ABS, a),
     "sign": _sign,
-    "copysign": lambda a, b: select(b < 0, -apply(Op.ABS, a), apply(Op.ABS, a)),
+    "copysign": lambda a, b: select(_sign_bit(b), -apply(Op.ABS, a), apply(Op.ABS, a)),
     "heaviside": lambda a, b: select(eq(a, 0), b, cast(a.type, a > 0)),
     "square": lambda a: a * a,
     "reciprocal": lambda a: 1 / a,
@@ -113,8 +137,8 @@ ELEMENTWISE: dict[str, Callable[..., Expr]] = {
     "hypot": lambda a, b: apply(Op.SQRT, a * a + b * b),
     **dict.fromkeys(("deg2rad", "radians"), lambda a: a * (math.pi / 180)),
     **dict.fromkeys(("rad2deg", "degrees"), lambda a: a * (180 / math.pi)),
-    "maximum": maximum,
-    "minimum": minimum,
+    "maximum": _passing_nan(maximum),
+    "minimum": _passing_nan(minimum),
     "fmax": lambda a, b: select(_is_nan(a), b, select(_is_nan(b), a, maximum(a, b))),
     "fmin": lambda a, b: select(_is_nan(a), b, select(_is_nan(b), a, minimum(a, b))),
     "less": Expr.__lt__,
@@ -134,8 +158,13 @@ ELEMENTWISE: dict[str, Callable[..., Expr]] = {
     "bitwise_or": Expr.__or__,
     "bitwise_xor": lambda a, b: apply(Op.XOR, a, b),
     "invert": Expr.__invert__,
+    "left_shift": lambda a, b: apply(Op.SHIFT_LEFT, a, b),
+    "right_shift": lambda a, b: apply(Op.SHIFT_RIGHT, a, b),
+    "signbit": _sign_bit,
+    "ldexp": lambda a, b: a * _power(const(2, a.type), b),
     "where": lambda c, a, b: select(_truth(c), a, b),
     "astype": lambda a: a,
+    "first": lambda a, like: a,
     "stop_gradient": lambda a: apply(Op.CUSTOM, a),
     "no_rule": lambda a, *others: apply(Op.NO_RULE, a, *others),
 }
@@ -173,6 +202,8 @@ def _integer_view(lowering: Lowering, step: Step, real: Func) -> Func:
     """`real`, in [0, 1], in raw units again. As a float it has the slope `step.params`."""
     white, slope = step.params
     raw = cast(lowering.type(step.dtype), apply(Op.ROUND, real.here * white))
+    if slope and lowering.structure.in_float64:  # Finite differences must see that slope too.
+        raw += cast(raw.type, (real.here - apply(Op.ROUND, real.here * white) / white) * slope)
     return define(
         real.name,
         real.rank,
@@ -191,6 +222,8 @@ def real_behind(x: Traced) -> Traced | None:
 
 def astype(x: Traced, dtype: Any) -> Traced:
     dtype = np.dtype(dtype)
+    if x.is_weak and type(x.number) is int and x.rule is None and dtype.kind == "f":
+        x = lift(float(x.number))  # So that 2 and 2.5 make the same program.
     if x.dtype == dtype:
         return x
     if dtype.kind == "f" and (real := real_behind(x)) is not None:

@@ -4,7 +4,8 @@ A transform marks its inputs, traces the function on the marks, and adds a node 
 the outputs with respect to those marks. Each mark is distinct, so transforms nest.
 """
 
-from collections.abc import Hashable, Sequence
+import inspect
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from ..ad import forward, transpose
@@ -25,7 +26,26 @@ _FEW_SCALARS = 4  # beyond this, forward mode never wins
 
 class Label(NamedTuple):
     key: Hashable  # the position of an argument, or its key in a dict
-    name: str
+    name: "str | ArgumentName"
+
+
+class ArgumentName(NamedTuple):
+    """What `path` leads to among the arguments of `function`, worked out if a message needs it."""
+
+    function: Callable
+    path: tuple
+
+    def __str__(self) -> str:
+        if isinstance(self.path[-1], str):
+            return self.path[-1]
+        try:
+            listed = list(inspect.signature(self.function).parameters.values())
+        except ValueError:
+            listed = []
+        names = [p.name for p in listed if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        position, *keys = self.path
+        name = names[position] if position < len(names) else f"argument {position}"
+        return name + "".join(f"[{key!r}]" for key in keys)
 
 
 def _mark(lowering: Lowering, step: Step, f: Func) -> Func:
@@ -37,11 +57,11 @@ def mark(x: Traced, label: Label | None = None) -> tuple[Traced, Traced]:
     real = astype(x, FLOAT64) if x.is_weak else scale_to_unit(x)
     if real.dtype.kind != "f":
         raise NotDifferentiableError(
-            f"'{label and label.name}' is {x.dtype}, which has no derivative. Pass a float array, or a "
-            "uint8 or uint16 image."
+            f"'{label and label.name}' is {x.dtype}, which has no derivative. Pass a float "
+            "array, or a uint8 or uint16 image; or close over it, so that it is held fixed."
         )
     marked = Traced(_mark, None, [real], x.shape, real.dtype, same_axes(x.ndim))
-    marked.is_weak, marked.label = x.is_weak, label
+    marked.is_weak, marked.number, marked.label = x.is_weak, x.number, label
     return marked, as_integer(marked, x.dtype, WHITE[x.dtype]) if x.dtype in WHITE else marked
 
 
@@ -162,7 +182,7 @@ def _with_rule(lowering: Lowering, step: Step, value: Func, tangent: Func, *pair
 
 
 def with_rule(value: Traced, tangent: Traced, pairs: Sequence[tuple[Traced, Traced]]) -> Traced:
-    """`value`, whose tangent is `tangent` with each pair's placeholder set to its input's tangent."""
+    """`value`, whose tangent is `tangent` once each pair's placeholder is its input's tangent."""
     inputs = [value, astype(tangent, value.dtype), *(x for pair in pairs for x in pair)]
     links = same_axes(value.ndim) + same_axes(value.ndim, 1)
     return Traced(_with_rule, None, inputs, value.shape, value.dtype, links)

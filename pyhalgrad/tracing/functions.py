@@ -13,6 +13,7 @@ from . import arrays, views
 from .values import FLOAT64, Traced, lift, unsupported
 
 _PYTHON_TYPES = {"f": float, "i": int, "b": np.dtype(bool)}
+_COMPARISONS = {"less", "less_equal", "greater", "greater_equal", "equal", "not_equal"}
 
 
 def _kind(x: Traced) -> Any:
@@ -30,21 +31,24 @@ def _whole_power(x: Traced, n: int) -> Traced:
     if n < 0:
         return 1.0 / _whole_power(x, -n)
     if n < 2:
-        return x if n else x * 0 + 1
+        return x if n else _full_like(x, 1)
     half = np.square(_whole_power(x, n // 2))
     return half * x if n % 2 else half  # type: ignore[return-value]
 
 
-def call_ufunc(ufunc: np.ufunc, args: Sequence[Any]) -> Traced:
+def call_ufunc(ufunc: np.ufunc, args: Sequence[Any]) -> Any:
     name = ufunc.__name__
-    if name == "matmul":
-        return _matmul(*args)
+    if name in _COMPOSITE_UFUNCS:
+        return _COMPOSITE_UFUNCS[name](*args)
     if name not in arrays.ELEMENTWISE:
         raise unsupported(f"np.{name}")
     operands = [lift(arg) for arg in args]
     if name == "power" and type(args[1]) is int and abs(args[1]) <= 64:
         return _whole_power(operands[0], args[1])
     *types, dtype = ufunc.resolve_dtypes((*map(_kind, operands), None))
+    if name in _COMPARISONS and any(x.is_weak and x.dtype.kind == "i" for x in operands):
+        # As in NumPy, `uint8 < 300` is true, though 300 is no uint8.
+        types = [np.dtype("int64") if t.kind in "iuO" else t for t in types]
     return arrays.elementwise(name, list(map(_converted, operands, types)), dtype)
 
 
@@ -75,11 +79,45 @@ def _mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False
     x = lift(a)
     dtype = dtype or (x.dtype if x.dtype.kind == "f" else FLOAT64)
     count = math.prod(x.shape[axis] for axis in arrays.reduced_axes(x, axis))
-    return _sum(x, axis, dtype, keepdims=keepdims) * (1 / count)
+    wide = np.promote_types(dtype, np.float32)  # A float16 sum would overflow.
+    return (_sum(x, axis, wide, keepdims=keepdims) * (1 / count)).astype(dtype)
 
 
-def _var(a: Any, axis: Any = None, *, keepdims: bool = False) -> Traced:
-    return _mean((a - _mean(a, axis, keepdims=True)) ** 2, axis, keepdims=keepdims)
+def _var(a: Any, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Traced:
+    squares = _mean((a - _mean(a, axis, keepdims=True)) ** 2, axis, keepdims=keepdims)
+    return squares * (a.size / (a.size - ddof * squares.size)) if ddof else squares
+
+
+def _logical_reducer(op: Op) -> Callable[..., Traced]:
+    def reduced(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+        return _reducer(op)(a != 0, axis, np.uint8, keepdims=keepdims) != 0
+
+    return reduced
+
+
+def _sinc(x: Any) -> Any:
+    angle = math.pi * x
+    return np.where(abs(angle) < 1e-2, 1 - angle**2 / 6 + angle**4 / 120, np.sin(angle) / angle)
+
+
+def _nan_to_num(x: Any, *, nan: float = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
+    if x.dtype.kind != "f":
+        return x
+    largest = float(np.finfo(x.dtype).max)
+    ends = largest if posinf is None else posinf, -largest if neginf is None else neginf
+    return np.where(np.isnan(x), nan, np.where(np.isinf(x), np.where(x > 0, *ends), x))
+
+
+def _joiner(axis: int, rank: int) -> Callable[..., Traced]:
+    """np.hstack and its kin, which first give each item `rank` axes."""
+
+    def joined(tup: Sequence[Any]) -> Traced:
+        parts = [lift(item) for item in tup]
+        parts = [x[(None,) * max(min(rank, 2) - x.ndim, 0)] for x in parts]
+        parts = [x[..., None] if x.ndim < rank else x for x in parts]
+        return views.concatenate(parts, min(axis, parts[0].ndim - 1))
+
+    return joined
 
 
 def _matmul(a: Any, b: Any) -> Traced:
@@ -143,9 +181,8 @@ def _diff(a: Traced, n: int = 1, axis: int = -1) -> Traced:
 
 
 def _full_like(a: Traced, fill_value: Any, dtype: Any = None) -> Traced:
-    return arrays.elementwise(
-        "where", [lift(True), lift(fill_value).astype(a.dtype), a], a.dtype
-    ).astype(dtype or a.dtype)
+    dtype = np.dtype(dtype or a.dtype)
+    return arrays.elementwise("first", [lift(fill_value).astype(dtype), a], dtype)
 
 
 def _vdot(a: Any, b: Any) -> Traced:
@@ -157,14 +194,29 @@ def _round(a: Traced, decimals: int = 0) -> Any:
     return np.rint(a * 10.0**decimals) / 10.0**decimals if decimals else np.rint(a)
 
 
+_COMPOSITE_UFUNCS: dict[str, Callable[..., Any]] = {
+    "matmul": _matmul,
+    "divmod": lambda a, b: (np.floor_divide(a, b), np.remainder(a, b)),
+    "modf": lambda a: (a - np.trunc(a), np.trunc(a)),
+}
+
 FUNCTIONS: dict[Callable, Callable[..., Any]] = {
     np.where: _where,
     np.clip: _clip,
-    np.round: _round,
+    **dict.fromkeys((np.round, np.around), _round),
+    np.fix: np.trunc,
+    np.sinc: _sinc,
+    np.real: lambda val: val,
+    np.nan_to_num: _nan_to_num,
+    np.isclose: lambda a, b, rtol=1e-5, atol=1e-8: (abs(a - b) <= atol + rtol * abs(b)) | (a == b),
+    np.any: _logical_reducer(Op.MAX),
+    np.all: _logical_reducer(Op.MIN),
     np.sum: _sum,
     np.mean: _mean,
     np.var: _var,
-    np.std: lambda a, axis=None, *, keepdims=False: np.sqrt(_var(a, axis, keepdims=keepdims)),
+    np.std: lambda a, axis=None, *, ddof=0, keepdims=False: np.sqrt(
+        _var(a, axis, ddof=ddof, keepdims=keepdims)
+    ),
     **dict.fromkeys((np.max, np.amax), _reducer(Op.MAX)),
     **dict.fromkeys((np.min, np.amin), _reducer(Op.MIN)),
     np.dot: _dot,
@@ -174,6 +226,9 @@ FUNCTIONS: dict[Callable, Callable[..., Any]] = {
     ),
     np.stack: lambda arrays, axis=0: views.stack(list(arrays), axis),
     np.concatenate: lambda arrays, axis=0: views.concatenate(list(arrays), axis),
+    np.vstack: _joiner(0, 2),
+    np.hstack: _joiner(1, 1),
+    np.dstack: _joiner(2, 3),
     np.transpose: views.transpose,
     np.reshape: views.reshape,
     np.ravel: lambda a: views.reshape(a, -1),
@@ -191,7 +246,7 @@ FUNCTIONS: dict[Callable, Callable[..., Any]] = {
     np.copy: lambda a: a,
     np.shape: lambda a: a.shape,
     np.ndim: lambda a: a.ndim,
-    np.size: lambda a: a.size,
+    np.size: lambda a, axis=None: a.size if axis is None else a.shape[axis],
 }
 
 

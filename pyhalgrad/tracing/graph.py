@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..errors import ZeroGradientWarning
+from ..errors import ZeroGradientWarning, callers_level
 from ..runtime import buffers, programs
 from ..runtime.executable import Executable, NeedsLargeBuffersError, Tape
 from ..target import Target, chosen_target, host_targets
@@ -141,13 +141,12 @@ class Graph:
                 for label, (_, where) in zip(labels, lost, strict=True)
             )
             message = (
-                f"the gradient is zero for {', '.join(dict.fromkeys(places))}, which reaches the output only "
-                "through rounding or comparisons. To differentiate through the rounding of pixel "
-                "values, pass relax=True to phg.operator."
+                f"the gradient is zero for {', '.join(dict.fromkeys(places))}, which reaches the "
+                "output only through rounding or comparisons. To differentiate through the "
+                "rounding of pixel values, pass relax=True to phg.operator."
             )
-            warnings.warn(
-                ZeroGradientWarning(message, tuple(label.key for label in labels)), stacklevel=4
-            )
+            warning = ZeroGradientWarning(message, tuple(label.key for label in labels))
+            warnings.warn(warning, stacklevel=callers_level())
 
     def bind(self) -> "Call | ForeignCall":
         if self.is_foreign:

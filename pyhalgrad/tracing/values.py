@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
@@ -16,7 +17,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 # An axis is (input, axis), with input -1 for the node itself. A link ties an axis to another, to a
-# constant extent, or to one of the words in `lowering.ROLES`. An axis with no link has its own size.
+# constant extent, or to one of the words in `lowering.ROLES`. An unlinked axis has its own size.
 Axis = tuple[int, int]
 Link = tuple[Axis, Axis | int | str]
 OWN = -1
@@ -46,19 +47,16 @@ def traced(order: int) -> Iterator[None]:
         tracing.order -= order
 
 
-def _method(function: Callable) -> Callable:
-    return lambda self, *args, **options: function(self, *args, **options)
-
-
 class Traced(NDArrayOperatorsMixin):
     """An array whose elements are not known yet.
 
-    `rule(lowering, step, *inputs)` gives its IR. A leaf has `data` instead. `is_weak` marks Python's
-    own numbers and lists, which follow the type of what they meet.
+    `rule(lowering, step, *inputs)` gives its IR. A leaf has `data` instead. `is_weak` marks
+    Python's own numbers and lists, which follow the type of what they meet.
     """
 
     data: Any = None
     is_weak = False
+    number: Any = None  # the scalar that the caller passed, if this is one and not computed
     label: Any = None  # for messages; it is no part of the structure
     valid_range = (-math.inf, math.inf)  # what the filters that were given this value accept
 
@@ -86,6 +84,10 @@ class Traced(NDArrayOperatorsMixin):
     def T(self) -> Traced:
         return self.transpose()
 
+    @property
+    def real(self) -> Traced:
+        return self
+
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("a traced scalar has no length")
@@ -106,23 +108,15 @@ class Traced(NDArrayOperatorsMixin):
     def transpose(self, *axes: Any) -> Traced:
         return views.transpose(self, axes[0] if len(axes) == 1 else axes or None)
 
-    sum, mean, max, min, clip, squeeze, ravel, var, std, dot, copy = map(
-        _method,
-        (
-            np.sum,
-            np.mean,
-            np.max,
-            np.min,
-            np.clip,
-            np.squeeze,
-            np.ravel,
-            np.var,
-            np.std,
-            np.dot,
-            np.copy,
-        ),
-    )
-    flatten = ravel
+    def __round__(self, digits: int = 0) -> Traced:
+        return functions.call(np.round, (self, digits), {})
+
+    def __getattr__(self, name: str) -> Any:
+        """An array's other methods are NumPy's functions of the same name."""
+        function = getattr(np, "ravel" if name == "flatten" else name, None)
+        if name.startswith("_") or not callable(getattr(np.ndarray, name, None)) or not function:
+            raise AttributeError(f"a traced array has no attribute {name!r}")
+        return lambda *args, **options: functions.call(function, (self, *args), options)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **options: Any) -> Any:
         # `x += y` arrives with out=(x,), and just rebinds the name.
@@ -141,7 +135,8 @@ class Traced(NDArrayOperatorsMixin):
     def _no_value(self, *args: Any, **options: Any) -> NoReturn:
         raise TypeError(
             "a traced value has no number yet, so Python cannot branch on it or convert it. Use "
-            "np.where(condition, a, b) for `if`, np.maximum for `max`, and NumPy's functions for math's."
+            "np.where(condition, a, b) for `if`, np.maximum for `max`, np.stack for np.array, "
+            "x.astype for a conversion, and NumPy's functions for math's."
         )
 
     __bool__ = __float__ = __int__ = __index__ = __array__ = item = _no_value
@@ -157,9 +152,9 @@ class Traced(NDArrayOperatorsMixin):
 
 def unsupported(what: str, hint: str = "") -> TypeError:
     return TypeError(
-        f"{what} is not supported on traced values. {hint}Use operators, arithmetic, basic indexing, "
-        "NumPy's elementwise functions, np.where, np.stack, sum and mean; or write that step as a "
-        "Halide generator and wrap it with phg.operator."
+        f"{what} is not supported on traced values. {hint}Use operators, arithmetic, basic "
+        "indexing, NumPy's elementwise functions, np.where, np.stack, sum and mean; or write that "
+        "step as a Halide generator and wrap it with phg.operator."
     )
 
 
@@ -182,9 +177,11 @@ def leaf(data: Any, shape: Sequence[int], dtype: np.dtype) -> Traced:
 def lift(value: Any, name: str = "an operand") -> Traced:
     if isinstance(value, Traced):
         return value
+    if type(value) is int and abs(value) > sys.float_info.max:
+        raise ValueError(f"{name} is too large to be a float")
     if type(value) in (float, int, bool):
         result = leaf(float(value), (), np.dtype(type(value)))
-        result.is_weak = True
+        result.is_weak, result.number = True, value
         return result
     if not isinstance(value, np.ndarray | np.generic) and is_foreign(value):
         from .. import frameworks
@@ -192,7 +189,10 @@ def lift(value: Any, name: str = "an operand") -> Traced:
         return frameworks.lift(value, name)
     if isinstance(value, list | tuple) and _holds_traced(value):
         return np.stack([lift(item) for item in value])  # type: ignore[return-value]
-    array = np.asarray(value)
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} is not an array: {error}") from None
     if array.dtype.kind not in "fiub" or array.dtype.itemsize > 8:
         found = f"an array of {array.dtype}" if array.ndim else type(value).__name__
         raise TypeError(f"{name} must be a real number or an array of them, not {found}")
@@ -201,7 +201,9 @@ def lift(value: Any, name: str = "an operand") -> Traced:
             f"{name} is empty, with shape {array.shape}; each axis needs at least 1 element"
         )
     if not array.ndim:
-        return leaf(float(array), (), array.dtype.newbyteorder("="))
+        result = leaf(float(array), (), array.dtype.newbyteorder("="))
+        result.number = array.item()
+        return result
     if tracing.depth and array.nbytes <= _SNAPSHOT_BYTES:  # The function may yet reuse its scratch.
         array = array.copy()
     result = leaf(array, array.shape, array.dtype.newbyteorder("="))

@@ -64,6 +64,8 @@ def index(x: Traced, key: Any) -> Traced:
             shape.append(1)
             continue
         axis, length = len(picks), x.shape[len(picks)]
+        if not isinstance(k, slice) and not -length <= operator.index(k) < length:
+            raise IndexError(f"index {k} is out of bounds for axis {axis} with size {length}")
         chosen = range(length)[k if isinstance(k, slice) else operator.index(k)]
         is_whole = (
             isinstance(k, slice) and k.start is None and k.stop is None and k.step in (None, 1, -1)
@@ -167,6 +169,9 @@ def _joined(lowering: Lowering, step: Step, *parts: Func) -> Func:
 def concatenate(items: Sequence[Any], axis: int = 0, is_short: bool = False) -> Traced:
     parts = [lift(item) for item in items]
     dtype = np.result_type(*(part.dtype for part in parts))
+    reals = [arrays.real_behind(part) for part in parts]
+    if all(real is not None and p.dtype == dtype for real, p in zip(reals, parts, strict=True)):
+        return arrays.as_integer(concatenate(reals, axis, is_short), dtype, arrays.WHITE[dtype])
     axis = normalize_axis_index(axis, parts[0].ndim)
     if len({(*p.shape[:axis], p.ndim, *p.shape[axis + 1 :]) for p in parts}) > 1:
         raise ValueError(f"cannot join arrays of shapes {[part.shape for part in parts]}")
