@@ -56,7 +56,7 @@ def write_header(module: str, functions: Sequence[Function]) -> str:
     for f in functions:
         # Names stay in comments, where one like `default` or `errno` does no harm.
         parameters = (
-            f"\n    {_type(a)}{_comment(a.name + f': {a.dtype}, {a.rank}-D' * bool(a.rank))}"
+            f"\n    {_type(a).strip()} {_comment(a.name + f': {a.dtype}, {a.rank}-D' * bool(a.rank))}"
             for a in f.arguments
         )
         lines += [_comment(f.documentation)] if f.documentation else []

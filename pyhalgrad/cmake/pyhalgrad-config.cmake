@@ -115,12 +115,12 @@ function(pyhalgrad_add_module name)
     add_custom_target(${name}_kernels DEPENDS ${outputs})
 
     Python_add_library(${name} MODULE WITH_SOABI "${work}/module.c" "${work}/programs.o")
-    target_link_libraries(${name} PRIVATE Threads::Threads m ${CMAKE_DL_LIBS})
+    target_link_libraries(${name} PRIVATE Threads::Threads -lm ${CMAKE_DL_LIBS})
 
     add_library(${name}_static STATIC "${work}/library.o")
     set_target_properties(${name}_static PROPERTIES OUTPUT_NAME ${name} LINKER_LANGUAGE C)
     target_include_directories(${name}_static INTERFACE "$<BUILD_INTERFACE:${folder}>")
-    target_link_libraries(${name}_static INTERFACE Threads::Threads m ${CMAKE_DL_LIBS})
+    target_link_libraries(${name}_static INTERFACE Threads::Threads -lm ${CMAKE_DL_LIBS})
 
     add_dependencies(${name} ${name}_kernels)
     add_dependencies(${name}_static ${name}_kernels)
