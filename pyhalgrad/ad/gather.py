@@ -10,7 +10,7 @@ from ..ir.func import Box, Range, Write, extent, fold
 from ..ir.indexing import is_affine
 from ..ir.nominal import nominal_extent
 from ..ir.prove import is_at_most
-from ..ir.simplify import all_of, eq, maximum, minimum, select, total
+from ..ir.simplify import all_of, clamp, eq, select, total, within
 from ..ir.types import Op
 from ..ir.walk import is_gather, nodes, outline, substitute, substitution
 
@@ -106,12 +106,10 @@ def _gathered(
         clamped[v] = v
         if v in s.loops and s.originals[v] is v:
             continue
-        if most is None or not is_at_most(most, high):
-            tests.append(v <= high)
-            clamped[v] = minimum(clamped[v], high)
-        if least is None or not is_at_most(low, least):
-            tests.append(low <= v)
-            clamped[v] = maximum(clamped[v], low)
+        # Both ends or neither, so that the taps of a stencil share one padded Func.
+        if least is None or most is None or not (is_at_most(low, least) and is_at_most(most, high)):
+            tests.append(within(v, low, high))
+            clamped[v] = clamp(v, low, high)
     clamped = {v: new for v, new in clamped.items() if new is not v}
     solved = substitution(s.originals)
     value = solved(_padded(name, term.value, all_of(tests), clamped))
