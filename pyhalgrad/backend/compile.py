@@ -20,6 +20,7 @@ from ..ir.expr import Expr
 from ..schedule.plan import Code
 from ..target import Target, available_cpus
 from .emit import emit
+from .emit_gpu import emit_gpu
 
 NATIVE = Path(__file__).parent.parent / "native"
 _MOST_WORKERS = 8
@@ -39,7 +40,8 @@ def include_directories() -> list[Path]:
 @cache
 def _emitter_version() -> bytes:
     sources = [
-        Path(__file__).with_name(f"{name}.py") for name in ("emit", "expressions", "compile")
+        Path(__file__).with_name(f"{name}.py")
+        for name in ("emit", "emit_gpu", "expressions", "compile")
     ]
     return blake2b(b"".join(path.read_bytes() for path in sources)).digest()
 
@@ -90,7 +92,7 @@ def compile_kernels(jobs: Mapping[Path, Code], target: Target) -> None:
         results = []
         for path, code in sorted(jobs.items(), key=lambda job: -len(job[1].nests)):
             source = path.with_suffix(".hlpipe")
-            source.write_bytes(hl.serialize_pipeline(emit(code)))
+            source.write_bytes(hl.serialize_pipeline((emit_gpu if target.device else emit)(code)))
             arguments = [[f"p{i}", *type, None] for i, type in enumerate(code.params)]
             arguments += [
                 [f"in{i}", *type, len(dims)] for i, (type, dims, _) in enumerate(code.inputs)
@@ -138,3 +140,14 @@ def link(inputs: Iterable[Path], output: Path, flags: Sequence[str] = ()) -> Non
     result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode:
         raise CompileError(f"linking failed: {shlex.join(command)}\n{result.stderr[-2000:]}")
+
+
+def build_gpu_runtime(output: Path, target: Target) -> None:
+    """The library that a GPU's drivers link against, as the CPU's do against the extension."""
+    halide_runtime = output.with_suffix(".o")
+    hl.compile_standalone_runtime(
+        {hl.OutputFileType.object: str(halide_runtime)}, hl.Target(target.name)
+    )
+    sources = [NATIVE / f"{name}.c" for name in ("device", "layout", "pool")]
+    flags = ["-std=gnu11", f"-Wl,-soname,{output.name}", "-Wl,-Bsymbolic", "-ldl", "-lpthread"]
+    link([*sources, halide_runtime], output, [*flags, *["-DPHG_CUDA"] * (target.device == "cuda")])

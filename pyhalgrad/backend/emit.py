@@ -7,7 +7,7 @@ from typing import Any
 import halide as hl
 
 from ..ir.expr import Expr, rvar, var
-from ..ir.func import Box, Kind, extent, identity
+from ..ir.func import Box, Kind, Write, extent, identity
 from ..ir.types import F32, Op
 from ..schedule.plan import Code, Nest, Update
 from .expressions import Translator, as_expr, halide_type, pick
@@ -114,6 +114,7 @@ class Emitter:
         translate = self.translator(nest)
         ranges = [(translate(ends[0]), translate(extent(ends))) for ends in box]
         r = hl.RDom([(0, n) for n in first] + ranges or [(0, 1)], "r")
+        self.last_domain = r
         return [r[d] for d in range(len(first) + len(box))]
 
     def vectorise(self, f: hl.Func, nest: Nest, inside: Sequence[hl.Var] = ()) -> Any:
@@ -194,15 +195,20 @@ class Emitter:
         self.combine(f, at, nest.op, values)
         return f.update().never_partition_all()
 
+    def restrict(self, nest: Nest, r: Sequence[hl.RVar], write: Write) -> Write:
+        """Vectors cannot skip steps lane by lane, so a guard stays in the value."""
+        return write
+
     def reduction(self, f: hl.Func, nest: Nest) -> None:
         [(box, [write])], at = nest.updates, self.place(nest)
         r = self.domain(nest, box)
+        terms = self.restrict(nest, r, write)
         translate = self.translator(nest, {rvar(d): v for d, v in enumerate(r)})
         total = hl.Func(f"{f.name()}_total")
         total[at] = tuple(
             hl.cast(self.accumulator_type(nest, v), translate(v)) for v in nest.values
         )
-        self.combine(total, at, nest.op, [_using(translate(v), r) for v in write.values])
+        self.combine(total, at, nest.op, [_using(translate(v), r) for v in terms.values])
         self.finish(
             f, nest, [_element(total[at], len(nest.values), k) for k in range(len(nest.values))]
         )
@@ -212,7 +218,11 @@ class Emitter:
         if level is self.outer and nest.vector is not None:
             v = self.vars[nest.vector.attr]
             update.reorder(v, *r).vectorize(v)
-        if extent(box[0]).op is Op.CONST and 0 < extent(box[0]).attr <= _UNROLLED_STEPS:
+        if (
+            terms is write
+            and extent(box[0]).op is Op.CONST
+            and 0 < extent(box[0]).attr <= _UNROLLED_STEPS
+        ):
             update.unroll(r[0])
 
     def across_lanes(self, f: hl.Func, nest: Nest, v: Expr) -> None:
@@ -257,24 +267,25 @@ class Emitter:
             hl.undef(halide_type(v.type)) if nest.accumulates else translate(v) for v in nest.values
         ]
         f[self.place(nest)] = tuple(starts)
-        if nest.width > 1 and not nest.accumulates:
-            self.vectorise(f, nest)
-        elif (
-            nest.order
-            and not nest.accumulates
-            and (var(nest.order[0]) in nest.long or nest.updates)
-        ):
-            f.vectorize(self.vars[nest.order[0]], 8, hl.TailStrategy.GuardWithIf)
+        if not nest.accumulates:
+            self.start(f, nest)
         for i, update in enumerate(nest.updates):
             r = self.update(f, nest, update)
             self.update_loops(f.update(i), nest, update, r)
+
+    def start(self, f: hl.Func, nest: Nest) -> None:
+        if nest.width > 1:
+            self.vectorise(f, nest)
+        elif nest.order and (var(nest.order[0]) in nest.long or nest.updates):
+            f.vectorize(self.vars[nest.order[0]], 8, hl.TailStrategy.GuardWithIf)
 
     def update(self, f: hl.Func, nest: Nest, update: Update) -> list[hl.RVar]:
         """Several writes for each step become one more, innermost, loop."""
         count = len(update.writes)
         r = self.domain(nest, update.domain, [count])
         translate = self.translator(nest, {rvar(d): v for d, v in enumerate(r[1:])}, f)
-        translate.vector = nest.vector if nest.kind is not Kind.FOLD else None
+        if nest.kind is Kind.FOLD:
+            translate.vector = None
         index = [
             self.vars[d]
             if all(i is var(d) for i in options)

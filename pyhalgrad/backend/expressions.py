@@ -167,6 +167,7 @@ class Translator:
     ) -> None:
         self.done = {v: as_expr(name) for v, name in names.items()}
         self.params, self.read, self.vector = params, read, vector
+        self.on_gpu = False
 
     def __call__(self, root: Expr) -> hl.Expr:
         for e in postorder([root], lambda e: () if e in self.done else e.args):
@@ -194,7 +195,9 @@ class Translator:
                 args[moving.index(True)] = hl.likely(args[moving.index(True)])
         elif e.op is Op.SELECT and e.args[0].op is Op.OR and self._is_position(e.args[0]):
             args[2] = hl.likely(args[2])
-        return _FUNCTIONS[e.op](*args)
+        # A GPU has a maths library of its own, which needs none of the repairs above.
+        is_native = self.on_gpu and e.op in LIBRARY - {Op.ERF}
+        return (getattr(hl, e.op) if is_native else _FUNCTIONS[e.op])(*args)
 
 
 def _is_ramp(e: Expr) -> bool:

@@ -137,4 +137,8 @@ def resolve_target(name: str) -> tuple[str, int, str | None]:
     device = next((api for api in ("cuda", "opencl") if api in features), None)
     if target.has_gpu_feature() and device is None:
         raise ValueError(f"HL_JIT_TARGET={name!r}: the GPUs supported are cuda and opencl")
-    return str(target), target.natural_vector_size(hl.Float(32)), device
+    if device == "opencl":
+        target = target.with_feature(hl.TargetFeature.CLDoubles).with_feature(
+            hl.TargetFeature.CLAtomics64
+        )
+    return str(target), 8 if device else target.natural_vector_size(hl.Float(32)), device

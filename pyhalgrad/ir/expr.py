@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from functools import cache, lru_cache
 from hashlib import blake2b
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -236,20 +237,28 @@ def _range(e: Expr) -> tuple[float, float]:
     return (max(low, limits[0]), min(high, limits[1])) if exact else limits
 
 
+@lru_cache(maxsize=1 << 12)
+def _int32(value: int) -> Expr:
+    """It does not wrap: the driver works out sizes in 64 bits, and checks them there."""
+    return node(Op.CONST, I32, (), value)
+
+
 def const(value: float, type: Type = I32) -> Expr:
     if type.is_float:
         with np.errstate(over="ignore"):
             return node(Op.CONST, type, (), float(type.dtype.type(value)))
+    if type == I32:
+        return _int32(int(value))
     low, high = type.limits
-    if type == I32:  # The driver's sizes are worked out in 64 bits, and checked there.
-        return node(Op.CONST, type, (), int(value))
     return node(Op.CONST, type, (), int((int(value) - low) % (high - low + 1) + low))
 
 
+@cache
 def var(position: int) -> Expr:
     return node(Op.VAR, I32, (), position)
 
 
+@cache
 def rvar(position: int) -> Expr:
     return node(Op.RVAR, I32, (), position)
 

@@ -5,6 +5,7 @@ Int32 sums are kept in one canonical form, and every int32 comparison becomes `0
 """
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from .semantics import compute
 from .types import ANNOTATIONS, BOOL, I32, PREDICATES, ROUNDINGS, Op, Type
 
 
+@lru_cache(maxsize=1 << 16)
 def apply(op: Op, *args: Expr) -> Expr:
     if op in ANNOTATIONS:
         return node(op, args[0].type, args)

@@ -92,17 +92,9 @@ int phg_allocate(phg_call *call, phg_buffer *b, int type, int rank, const int64_
     return b->raw.host ? PHG_OK : PHG_NO_MEMORY;
 }
 
-/* Copy between a stand-in and the caller's array, one row at a time. */
-static void transfer(phg_buffer *b, int outward) {
-    int64_t bytes = (b->raw.type.bits + 7) / 8, row = b->extents[0] * bytes, rows = 1;
-    for (int d = 1; d < b->raw.dimensions; d++) rows *= b->extents[d];
-    for (int64_t i = 0; i < rows; i++) {
-        int64_t offset = -b->dim[0].min, rest = i;
-        for (int d = 1; d < b->raw.dimensions; rest /= b->extents[d++])
-            offset += (rest % b->extents[d] - b->dim[d].min) * b->dim[d].stride;
-        char *ours = (char *)b->block + offset * bytes, *theirs = (char *)b->original + i * row;
-        memcpy(outward ? theirs : ours, outward ? ours : theirs, row);
-    }
+static int copy(phg_call *call, void *to, const void *from, size_t size) {
+    memcpy(to, from, size);
+    return PHG_OK;
 }
 
 /* Kernels work in whole vectors. An array too small for `box` gets a larger stand-in. */
@@ -118,14 +110,13 @@ int phg_borrow(phg_call *call, phg_buffer *b, int type, int rank, const int64_t 
     b->extents = extents;
     if (role == PHG_INPUT) {
         memset(b->block, 0, (size_t)call->values[0]);
-        transfer(b, 0);
+        phg_transfer(call, b, b->block, 0, copy);
     }
     return PHG_OK;
 }
 
 int phg_deliver(phg_call *call, phg_buffer *b) {
-    if (b->original) transfer(b, 1);
-    return PHG_OK;
+    return b->original ? phg_transfer(call, b, b->block, 1, copy) : PHG_OK;
 }
 
 void phg_release(phg_call *call, phg_buffer *b) {

@@ -35,3 +35,19 @@ int phg_cover(int64_t *both, int rank, const int64_t *box, const int64_t *extent
     }
     return fits;
 }
+
+/* Copy between a stand-in's memory and the caller's array, in the longest runs that both have. */
+int phg_transfer(phg_call *call, phg_buffer *b, void *stand_in, int outward, phg_copy copy) {
+    int64_t bytes = (b->raw.type.bits + 7) / 8, run = 1, runs = 1, start = 0;
+    int rank = b->raw.dimensions, first = 0, status = PHG_OK;
+    while (first < rank && b->dim[first].stride == run) run *= b->extents[first++];
+    for (int d = 0; d < rank; d++) start -= (int64_t)b->dim[d].min * b->dim[d].stride;
+    for (int d = first; d < rank; d++) runs *= b->extents[d];
+    for (int64_t i = 0; i < runs && !status; i++) {
+        int64_t offset = start, rest = i;
+        for (int d = first; d < rank; rest /= b->extents[d++]) offset += rest % b->extents[d] * b->dim[d].stride;
+        char *ours = (char *)stand_in + offset * bytes, *theirs = (char *)b->original + i * run * bytes;
+        status = copy(call, outward ? theirs : ours, outward ? ours : theirs, run * bytes);
+    }
+    return status;
+}

@@ -49,6 +49,8 @@ int phg_run(phg_call *, phg_tile, void *frame, int64_t tiles, int64_t tasks, dou
 
 int phg_describe(phg_call *, phg_buffer *, int type, int rank, const int64_t *box, int pad);
 int phg_cover(int64_t *both, int rank, const int64_t *box, const int64_t *extents);
+typedef int (*phg_copy)(phg_call *, void *to, const void *from, size_t size);
+int phg_transfer(phg_call *, phg_buffer *, void *stand_in, int outward, phg_copy);
 
 void *phg_take(size_t size);
 void phg_give_back(void *block);

@@ -1,5 +1,6 @@
 """Find a program's machine code: prebuilt, cached on disk, or compiled now."""
 
+import contextlib
 import ctypes
 import importlib.util
 import json
@@ -78,19 +79,46 @@ def write_sources(folder: Path, symbol: str, planner: Planner, target: Target) -
     return [driver, *objects]
 
 
+def _library(name: str, build: Callable[[Path], None]) -> ctypes.CDLL:
+    """Load a library from the cache, where `build` first puts it if need be."""
+    if path := disk.find(name):
+        with contextlib.suppress(OSError):  # Another process may have just pruned it.
+            return ctypes.CDLL(str(path))
+    from ..backend.compile import c_compiler
+
+    c_compiler()
+    with disk.work_folder() as folder:
+        build(folder / name)
+        disk.publish(folder / name)
+        return ctypes.CDLL(str(folder / name))
+
+
+@cache
+def _gpu_runtime(target: Target) -> tuple[ctypes.CDLL, str, bytes]:
+    """The loaded library, with its name and its bytes to link against, which outlive any pruning."""
+    from ..backend.compile import build_gpu_runtime
+
+    name = f"{program_symbol('runtime', target)}.so"
+    with disk.work_folder() as folder:
+        if not disk.fetch(folder / name):
+            build_gpu_runtime(folder / name, target)
+            disk.publish(folder / name)
+        return ctypes.CDLL(str(folder / name)), name, (folder / name).read_bytes()
+
+
 def load(key: str, planner: Planner, target: Target) -> Executable:
     symbol = program_symbol(key, target)
-    with compiler_lock:
-        if path := disk.find(f"{symbol}.so"):
-            try:
-                return Executable(ctypes.CDLL(str(path)), symbol)
-            except OSError:
-                pass  # Another process has just pruned it.
-        from ..backend.compile import c_compiler, link
 
-        c_compiler()
-        with disk.work_folder() as folder:
-            path = folder / f"{symbol}.so"
-            link([*write_sources(folder, symbol, planner, target), Path(_native.__file__)], path)
-            disk.publish(path)
-            return Executable(ctypes.CDLL(str(path)), symbol)
+    def build(path: Path) -> None:
+        from ..backend.compile import link
+
+        runtime = Path(_native.__file__)
+        if target.device:
+            _, name, data = _gpu_runtime(target)
+            (runtime := path.with_name(name)).write_bytes(data)
+        link([*write_sources(path.parent, symbol, planner, target), runtime], path)
+
+    with compiler_lock:
+        if target.device:
+            _gpu_runtime(target)
+        return Executable(_library(f"{symbol}.so", build), symbol)

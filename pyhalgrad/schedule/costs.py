@@ -11,9 +11,6 @@ from ..ir.types import F64, I32, LIBRARY, ROUNDINGS, Op
 from ..ir.walk import nodes
 
 STORE = 1.5  # to a tile's own storage
-KERNEL = 50_000  # starting one more kernel, and waking its threads
-COMPILE = 1_500  # what one more operation to compile is taken to be worth
-_CACHED_BYTES = 4 << 20  # a buffer this small stays in the last-level cache between kernels
 _VECTOR_OPS = {Op.DIV: 5, Op.MOD: 8, Op.SQRT: 6, Op.EXP: 15, Op.LOG: 22, Op.POW: 50, Op.ERF: 30}
 _LIBRARY_CALL = 40
 
@@ -25,9 +22,20 @@ class Machine:
     tile_scale: tuple[float, float] = (1, 1)  # what tuning multiplies a tile's sides by
     memory_weight: float = 1  # what tuning multiplies the cost of memory traffic by
 
+    @property
+    def kernel(self) -> float:
+        """Starting one more kernel."""
+        return 6e6 if self.gpu else 5e4
+
+    @property
+    def compiling(self) -> float:
+        """What one more operation to compile is taken to be worth."""
+        return 1.5e4 if self.gpu else 1.5e3
+
     def traffic(self, size: float) -> float:
         """Moving a buffer of `size` bytes between a kernel and memory, once."""
-        return size * (0.1 if size <= _CACHED_BYTES else 0.5) * self.memory_weight
+        cached, near, far = (8 << 20, 0.4, 1.0) if self.gpu else (4 << 20, 0.1, 0.5)
+        return size * (near if size <= cached else far) * self.memory_weight
 
 
 def operation(e: Expr, lanes: int) -> float:

@@ -55,12 +55,15 @@ def _margin(index: Expr, domain: Box) -> Margin | None:
     return None if is_gather(index) else Margin(r, low, maximum(high, low), is_clamp)
 
 
-def margins(f: Func) -> dict[int, Margin]:
-    """If `f` is the transpose of a boundary condition, the dimensions that fold back."""
+def margins(f: Func, gpu: bool = False) -> dict[int, Margin]:
+    """If `f` is the transpose of a boundary condition, the dimensions that fold back.
+
+    A GPU folds only clamps back, and leaves other boundaries to its atomic scatters.
+    """
     if f.kind is not Kind.FOLD or f.attr is not Op.ADD or len(f.writes) != 1:
         return {}
     found = {d: _margin(i, f.domain) for d, i in enumerate(f.writes[0].index) if not f.is_pure(d)}
-    valid = {d: margin for d, margin in found.items() if margin}
+    valid = {d: margin for d, margin in found.items() if margin and (margin.is_clamp or not gpu)}
     is_all = len({m.variable for m in valid.values()}) == len(found) == len(f.domain)
     return valid if is_all else {}
 
@@ -86,7 +89,7 @@ def prepare_folds(outputs: Sequence[tuple[Func, Box]], machine: Machine) -> Redu
             return _edge_folds(f, found)
         box = [(transformer.expr(low), transformer.expr(high)) for low, high in boxes[old]]
         long = [rvar(d) for d, ends in enumerate(f.domain) if is_long(ends)]
-        if f.scatters and not machine.gpu:
+        if f.scatters:
             f = _with_plain_writes(f, long, lane_of(f, box), machine.lanes)
         independent = nominal_volume(e for d, e in enumerate(box) if f.is_pure(d) and is_long(e))
         if not long or independent >= 32:

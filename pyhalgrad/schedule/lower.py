@@ -7,15 +7,15 @@ from ..ir.bounds import hull
 from ..ir.expr import DOMAIN_VARS, MEMORY, ONE, VARYING, ZERO, Expr, node, rvar, var
 from ..ir.func import Box, Func, Kind, Range, Write, array, box_of, extent
 from ..ir.nominal import is_long, nominal_volume
-from ..ir.simplify import all_of, clamp, from_form, maximum, minimum, rebuild, select, within
+from ..ir.simplify import from_form, rebuild
 from ..ir.types import F64, I32, Op
-from ..ir.walk import Rewriter, at, nodes, postorder, producers, reads_of, substitute
+from ..ir.walk import Rewriter, at, nodes, postorder, producers, reads_of
 from .costs import Machine, arithmetic, period_of
+from .edges import edge_sums, edge_updates
 from .folds import PACKED, volume
 from .plan import Buffer, Code, Input, Nest, Step, Update
 from .stages import Kernel, Stage
 from .tiles import Body, choose_tile, piece, propagate, tile_counts
-
 
 _PACK = 4  # elements that a packed scatter updates at once
 _L1_ROWS = 24  # rows of a tile that fit the first-level cache
@@ -135,7 +135,7 @@ def _step(
     if not machine.gpu:
         propagate(bodies, kernel, lambda body: piece(body, counts, tasks), None)
     anonymous = _Anonymiser(kernel, bodies, storage)
-    nests = tuple(_nest(body, anonymous, body.stage.lead in tasks) for body in bodies)
+    nests = tuple(_nest(body, anonymous, body.stage.lead in tasks, machine) for body in bodies)
 
     outputs, fills = [], []
     for body in sinks:
@@ -256,7 +256,7 @@ class _Anonymiser:
         return array("", e.type, [ONE] * len(args), slot)[[args[d] for d in order]]
 
 
-def _nest(body: Body, anonymous: _Anonymiser, accumulates: bool) -> Nest:
+def _nest(body: Body, anonymous: _Anonymiser, accumulates: bool, machine: Machine) -> Nest:
     stage, lead = body.stage, body.funcs[0]
     box = tuple(
         anonymous.range(ends, body.period if var(d) is stage.vector else 1)
@@ -269,13 +269,15 @@ def _nest(body: Body, anonymous: _Anonymiser, accumulates: bool) -> Nest:
     )
     updates = [Update(body.domain, writes)] if writes else []
     if stage.margins:
-        values, updates = _edge_updates(body, writes[0])
+        values, updates = (edge_sums if machine.gpu else edge_updates)(body, writes[0])
     layout = None
     if stage.result is not None:
         short = stage.result.short
         layout = tuple(n.attr if d in short else 0 for d, n in enumerate(stage.result.extents))
     long = [var(d) for d, ends in enumerate(stage.whole) if is_long(ends)]
-    long += [rvar(d) for d, ends in enumerate(stage.lead.domain) if is_long(ends)]
+    long += [
+        rvar(d) for d, ends in enumerate(stage.lead.domain) if is_long(ends) and not stage.margins
+    ]
     return Nest(
         lead.kind,
         lead.attr if lead.kind is Kind.FOLD else None,
@@ -311,24 +313,3 @@ def _walks_columns(body: Body) -> bool:
     count = sum(nominal_volume(stage.lead.domain) if i.mask & DOMAIN_VARS else 1 for _, i in rows)
     is_reused = count >= max(_L1_ROWS, 4 * len({f for f, _ in rows}))
     return is_reused and all(homes.get(read.func) for read in reads)
-
-
-def _edge_updates(body: Body, write: Write) -> tuple[list[Expr], list[Update]]:
-    """The interior is a copy. Each margin is then added where its boundary condition read from."""
-    margins, domain = body.stage.margins, list(body.domain)
-    inside = {
-        d: (maximum(low, domain[r.attr][0]), minimum(high, domain[r.attr][1]))
-        for d, (r, low, high, _) in margins.items()
-    }
-    is_inside = all_of(within(var(d), *ends) for d, ends in inside.items())
-    here = {margin.variable: var(d) for d, margin in margins.items()}
-    values = [select(is_inside, substitute(v, here), 0) for v in write.values]
-    index = tuple(clamp(i, *body.box[d]) if d in margins else i for d, i in enumerate(write.index))
-    updates = []
-    for d, (r, low, high, _) in reversed(margins.items()):
-        first, last = body.domain[r.attr]
-        for side in ((first, minimum(low - 1, last)), (maximum(high + 1, first), last)):
-            domain[r.attr] = side
-            updates.append(Update(tuple(domain), (Write(index, write.values),)))
-        domain[r.attr] = inside[d]
-    return values, updates

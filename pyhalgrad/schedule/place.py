@@ -95,7 +95,7 @@ class _Placer:
             )
             steps = nominal_volume(e for d, e in enumerate(self.boxes[f]) if f.is_pure(d))
             steps *= nominal_volume(f.domain) / (
-                1 if f.scatters and not margins(f) else machine.lanes
+                1 if f.scatters and not margins(f, self.machine.gpu) else machine.lanes
             )
             total[f] = self.upstream[f] + steps * (self.arithmetic(f) + len(reads_of(f)))
 
@@ -106,7 +106,10 @@ class _Placer:
 
     def _load(self, f: Func, index: Sequence[Expr], stage: Stage) -> float:
         inner = self.long[f][0] if self.long[f] and f.attr is not PACKED else 0
-        return costs.load(index, stage.vector, inner, self.machine.lanes, stage.can_align)
+        cost = costs.load(
+            index, stage.vector, inner, self.machine.lanes, stage.can_align or self.machine.gpu
+        )
+        return min(3 + cost, 10) if self.machine.gpu else cost  # Each thread finds its own address.
 
     def _steps(self, stage: Stage, index: Sequence[Expr] | None = None) -> float:
         """Vectors in a tile; with `index`, those at which it changes."""
@@ -116,7 +119,7 @@ class _Placer:
         if stage.lead.attr is PACKED and not any(i.mask & var(0).mask for i in index or ()):
             del spans[var(0)]  # Each step of the unrolled loop keeps only its own part.
         steps = float(_count(spans.values()))
-        if stage.vector in spans:
+        if stage.vector in spans and not self.machine.gpu:
             count = _count([spans[stage.vector]])
             return steps * (count + self.machine.lanes / 2) / count / self.machine.lanes
         return steps / self.machine.lanes if stage.margins or self.machine.gpu else steps
@@ -127,7 +130,9 @@ class _Placer:
         return self.arithmetic(f) + sum(loads)
 
     def _stage(self, kernel: Kernel, f: Func, whole: Box, tile: list[Span]) -> Stage:
-        stage = Stage(kernel, [f], whole, tile, _spans(f.domain), margins=margins(f))
+        stage = Stage(
+            kernel, [f], whole, tile, _spans(f.domain), margins=margins(f, self.machine.gpu)
+        )
         for d, margin in stage.margins.items():
             if margin.is_clamp:
                 stage.domain[margin.variable.attr] = tile[d]
@@ -158,7 +163,7 @@ class _Placer:
                     first = whole[d][0] if low is None else nominal(low)
                     last = whole[d][1] if high is None else nominal(high)
                     tile[d] = min(tile[d][0], first), max(tile[d][1], last)
-        local = {d for d, margin in margins(f).items() if margin.is_clamp}
+        local = {d for d, margin in margins(f, self.machine.gpu).items() if margin.is_clamp}
         return [
             (low, max(low, high)) if f.is_pure(d) or d in local else whole[d]
             for d, (low, high) in enumerate(tile)
@@ -180,7 +185,8 @@ class _Placer:
         options = []
         uses = [(stage, index) for stage, indices in sites.items() for index in indices]
         fits = all(
-            s.size + size * len(i) <= _STAGE_SIZE and not s.margins for s, i in sites.items()
+            s.size + size * len(i) <= _STAGE_SIZE and (self.machine.gpu or not s.margins)
+            for s, i in sites.items()
         )
         if (
             f.kind is Kind.MAP
@@ -190,15 +196,25 @@ class _Placer:
             steps = [self._steps(stage, index) for stage, index in uses]
             work = sum(n * self._evaluation(f, *use) for n, use in zip(steps, uses, strict=True))
             share = tiles * min(_count(tile), sum(steps) * self.machine.lanes) / volume
-            cost = tiles * work + self.upstream[f] * share + costs.COMPILE * size * len(uses)
+            cost = (
+                tiles * work + self.upstream[f] * share + self.machine.compiling * size * len(uses)
+            )
             options.append(_Option(cost, None))
         if size <= room and len(kernel.stages) < _KERNEL_STAGES and self._can_keep(f, sites):
             stage = self._stage(kernel, f, self.boxes[f], tile)
             work = self._steps(stage) * self._evaluation(f, stage) + self._reads(f, sites) + 100
             held = _count(tile) * f.type.bits / 8
-            work += held / 32 * costs.STORE if held < 1 << 20 else 2 * self.machine.traffic(held)
+            work += (
+                0
+                if self.machine.gpu
+                else held / 32 * costs.STORE
+                if held < 1 << 20
+                else 2 * self.machine.traffic(held)
+            )
             cost = tiles * work + self.upstream[f] * tiles * _count(tile) / volume
-            options.append(_Option(self._weight(f) * cost + costs.COMPILE * (size + 20), tile))
+            options.append(
+                _Option(self._weight(f) * cost + self.machine.compiling * (size + 20), tile)
+            )
         return options
 
     def _can_keep(self, f: Func, sites: Sites) -> bool:
@@ -206,14 +222,9 @@ class _Placer:
         if not self.machine.gpu:
             return True
         [stage, *others] = sites
-        is_simple = f.kind in (Kind.MAP, Kind.FOLD) and not f.scatters and not others
-        return (
-            is_simple
-            and stage.is_pure
-            and list(sites[stage]) == [variables(f.rank)]
-            and f.rank == stage.lead.rank
-            and f.kind is Kind.FOLD
-        )
+        is_same_point = list(sites[stage]) == [variables(f.rank)] and f.rank == stage.lead.rank
+        is_sum = f.kind is Kind.FOLD and (not f.scatters or bool(margins(f, gpu=True)))
+        return is_sum and is_same_point and stage.is_pure and not others
 
     def _weight(self, f: Func) -> float:
         """Storing a window's worth of values for each pixel makes memory grow with the window."""
@@ -233,7 +244,7 @@ class _Placer:
             once = self._steps(alone) * self._evaluation(f, alone) + self.upstream[f]
             reads = sum(math.prod(k.counts) * self._reads(f, s) for k, s in by_kernel.items())
             fetches = self._fetch(f) * (1.3 + len(by_kernel))
-            overhead = costs.KERNEL + costs.COMPILE * (self._size(f) + 60)
+            overhead = self.machine.kernel + self.machine.compiling * (self._size(f) + 60)
             if (
                 sum(o.cost for o in best.values())
                 <= self._weight(f) * (once + reads + fetches) + overhead
@@ -252,6 +263,8 @@ class _Placer:
             return
         new = self._stage(kernel, f, self.boxes[f], option.tile)
         barred = _downstream(c for stage in sites for c in stage.consumers)
+        if self.machine.gpu:
+            barred |= {s for s in kernel.stages if s.consumers.keys() != sites.keys()}
         # A reader that takes only the point it is at can compute `f` and store it for the others.
         here = [variables(f.rank)] if f.kind is Kind.MAP else []
         stage = self._join(new, barred | {s for s in sites if list(sites[s]) != here}, sites)
@@ -305,7 +318,7 @@ class _Placer:
         return stage
 
     def _axes(self, f: Func, whole: Box) -> list[tuple[Expr, Span]]:
-        local = {d for d, margin in margins(f).items() if margin.is_clamp}
+        local = {d for d, margin in margins(f, self.machine.gpu).items() if margin.is_clamp}
         spans, domain = _spans(whole), _spans(f.domain)
         axes = [
             (rvar(d), domain[d]) for d, e in enumerate(f.domain) if f in self.tasks and is_long(e)
@@ -383,7 +396,7 @@ class _Placer:
             kernel
             for kernel in best
             if kernel not in after
-            and not (f.scatters and not margins(f))
+            and not (f.scatters and not margins(f, self.machine.gpu))
             and math.prod(kernel.counts) * _count(self._needed(f, by_kernel[kernel]))
             < 1.4 * nominal_volume(whole)
         ]

@@ -1,6 +1,7 @@
 """The scheduler's passes, in order."""
 
 import itertools
+from collections.abc import Iterable
 from dataclasses import replace
 
 from ..ir.bounds import demand
@@ -12,6 +13,7 @@ from ..ir.verify import verify
 from ..ir.walk import Transformer, funcs, postorder
 from .costs import Machine
 from .folds import merge_sums, pack_scatters, prepare_folds
+from .gpu_folds import prepare_gpu_folds
 from .lower import lower
 from .place import place
 from .plan import Plan
@@ -23,7 +25,7 @@ from .stages import Result
 def make_plan(program: Program, machine: Machine) -> Plan:
     program = program.transform(without_annotations()).transform(inline_trivial())
     verify(output.func for output in program.outputs)
-    program, prelude = _split_off_sizes(program)
+    program, prelude = _split_off_sizes(program, machine)
     results = [_spelled_out(i, output) for i, output in enumerate(program.outputs)]
     boxes = [result.box for result in results for _ in result.parts]
     parts = split_channels(merge_sums([part for result in results for part in result.parts]))
@@ -33,7 +35,10 @@ def make_plan(program: Program, machine: Machine) -> Plan:
     if not machine.gpu:
         parts = list(map(inline_trivial().func, pack_scatters(parts)))
     parts = clamp_gathers(list(zip(parts, boxes, strict=True)))
-    parts, tasks = prepare_folds(list(zip(parts, boxes, strict=True)), machine)
+    demanded = list(zip(parts, boxes, strict=True))
+    parts, tasks = (
+        (prepare_gpu_folds(demanded), {}) if machine.gpu else prepare_folds(demanded, machine)
+    )
     remaining = iter(parts)
     results = [r._replace(parts=tuple(next(remaining) for _ in r.parts)) for r in results]
     kernels, cost = place(results, tasks, machine)
@@ -58,14 +63,23 @@ def _spelled_out(position: int, output: Output) -> Result:
     return Result(position, extents, tuple(short), tuple(parts), output.phase)
 
 
-def _split_off_sizes(program: Program) -> tuple[Program, Program | None]:
+def _elements(exprs: Iterable[Expr]) -> list[Expr]:
+    found = postorder(exprs, lambda e: e.args if e.mask & MEMORY and e.op is not Op.READ else ())
+    return [e for e in found if e.op is Op.READ and e.mask & MEMORY and not e.mask & VARYING]
+
+
+def _split_off_sizes(program: Program, machine: Machine) -> tuple[Program, Program | None]:
     """Move the array elements that sizes depend on, such as a computed sigma, to a prelude."""
     boxes = demand((output.func, box_of(output.extents)) for output in program.outputs)
     sizes = [end for box in boxes.values() for ends in box for end in ends]
     sizes += [end for f in funcs(boxes) for ends in f.domain for end in ends]
-    sizes += [e for r in program.requirements for e in (r.condition, *r.values)]
-    found = postorder(sizes, lambda e: e.args if e.mask & MEMORY and e.op is not Op.READ else ())
-    reads = [e for e in found if e.op is Op.READ and e.mask & MEMORY and not e.mask & VARYING]
+    if machine.gpu:  # To check a value that only the device holds, the host would have to wait.
+        needed = set(_elements(sizes))
+        kept = (r for r in program.requirements if needed.issuperset(_elements([r.condition])))
+        program = replace(program, requirements=tuple(kept))
+    reads = _elements(
+        [*sizes, *(e for r in program.requirements for e in (r.condition, *r.values))]
+    )
     if not reads:
         return program, None
     computed: dict[Expr, Func] = {

@@ -1,0 +1,144 @@
+"""A kernel's code as a Halide pipeline for a GPU.
+
+Each sink is one launch, with a thread for each point. Every other stage serves one sink, and lives
+in that thread's registers.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import halide as hl
+
+from ..ir.expr import MEMORY, Expr, rvar, var
+from ..ir.func import Kind, Write, identity
+from ..ir.types import Op
+from ..ir.walk import reads_in
+from ..schedule.plan import Code, Nest, Update
+from .emit import Emitter
+from .expressions import Translator
+
+_BLOCK = (32, 8)
+_ROW_BLOCK = 128
+_SERIAL_BLOCK = 32  # threads that each run a whole scan are few, so spread them over more blocks
+
+
+def emit_gpu(code: Code) -> hl.Pipeline:
+    return hl.Pipeline(GpuEmitter(code).run())
+
+
+class GpuEmitter(Emitter):
+    def __init__(self, code: Code) -> None:
+        super().__init__(code)
+        self.levels: dict[str, Any] = {}
+
+    def run(self) -> list[hl.Func]:
+        sinks = super().run()
+        owner: dict[int, hl.Func] = {}
+        for i, nest in reversed(list(enumerate(self.code.nests))):
+            sink = self.stages[i] if nest.is_sink else owner[i]
+            if not nest.is_sink:
+                self.stages[i].compute_at(sink, self.levels[sink.name()])
+            written = (
+                v for update in nest.updates for write in update.writes for v in write.values
+            )
+            for read in reads_in([*nest.values, *written]):
+                if read.func.attr[0] == "stage":
+                    owner[read.func.attr[1]] = sink
+        return sinks
+
+    def translator(
+        self, nest: Nest, names: dict[Expr, Any] | None = None, own: Any = None
+    ) -> Translator:
+        translate = super().translator(nest, names, own)
+        translate.vector, translate.on_gpu = None, True
+        return translate
+
+    def store(self, f: hl.Func, nest: Nest) -> None:
+        if nest.is_sink:
+            super().store(f, nest)
+
+    def launch(
+        self,
+        stage: Any,
+        inside: Sequence[Any],
+        wide: Sequence[Any],
+        rest: Sequence[Any],
+        row: int = _ROW_BLOCK,
+    ) -> Any:
+        """Threads for the first two of `wide`, and one flat grid of blocks for everything else."""
+        if not wide and not rest:
+            stage.gpu_single_thread()
+            return hl.Var.outermost()
+        if not wide:
+            for other in rest[1:]:
+                stage.fuse(rest[0], other, rest[0])
+            wide, rest = rest[:1], ()
+        sides = _BLOCK if len(wide) > 1 and row == _ROW_BLOCK else (row,)
+        threads = [type(v)(f"thread{i}") for i, v in enumerate(wide[: len(sides)])]
+        for v, thread, side in zip(wide, threads, sides, strict=False):
+            stage.split(v, v, thread, side, hl.TailStrategy.GuardWithIf)
+        blocks = [*wide, *rest]
+        stage.reorder(*inside, *threads, *blocks).gpu_threads(*threads).never_partition_all()
+        # Only a grid's first dimension is unlimited, and Halide fuses only variables of one kind.
+        fused = {}
+        for v in blocks:
+            if fused.setdefault(type(v), v) is not v:
+                stage.fuse(fused[type(v)], v, fused[type(v)])
+        stage.gpu_blocks(*fused.values())
+        return threads[0]
+
+    def split_dims(self, nest: Nest, dims: Sequence[int]) -> tuple[list[hl.Var], list[hl.Var]]:
+        long = [d for d in dims if var(d) in nest.long]
+        return [self.vars[d] for d in long], [self.vars[d] for d in dims if d not in long]
+
+    def vectorise(self, f: hl.Func, nest: Nest, inside: Sequence[hl.Var] = ()) -> Any:
+        if not nest.is_sink:
+            return self.vars[nest.order[0]] if nest.order else hl.Var.outermost()
+        wide, rest = self.split_dims(nest, nest.order)
+        if wide or rest:
+            level = self.launch(f, inside, wide, rest)
+        else:
+            level = hl.Var("thread")
+            f.split(hl.Var.outermost(), hl.Var.outermost(), level, 1)
+            f.split(hl.Var.outermost(), hl.Var.outermost(), hl.Var("block"), 1)
+            f.gpu_blocks(hl.Var("block")).gpu_threads(level)
+        self.levels[f.name()] = level
+        return level
+
+    def start(self, f: hl.Func, nest: Nest) -> None:
+        self.vectorise(f, nest)
+
+    def restrict(self, nest: Nest, r: Sequence[hl.RVar], write: Write) -> Write:
+        """A guard that all of a sum's terms share skips the step, and may shorten the loop."""
+        first = write.values[0]
+        if first.op is not Op.SELECT or first.args[0].mask & MEMORY or nest.op is None:
+            return write
+        guard = first.args[0]
+        if not all(
+            v.op is Op.SELECT and v.args[::2] == (guard, identity(nest.op, v.type))
+            for v in write.values
+        ):
+            return write
+        self.last_domain.where(self.translator(nest, {rvar(d): v for d, v in enumerate(r)})(guard))
+        return Write(write.index, tuple(v.args[1] for v in write.values))
+
+    def update_loops(self, stage: Any, nest: Nest, update: Update, r: Sequence[hl.RVar]) -> None:
+        pure = [d for d in nest.order if all(w.index[d] is var(d) for w in update.writes)]
+        wide, rest = self.split_dims(nest, pure)
+        loops = list(enumerate(r[1:]))
+        across = [v for d, v in loops if rvar(d) in nest.long and nest.kind is Kind.FOLD]
+        inside = [r[0], *(v for d, v in loops if not across or rvar(d) not in nest.long)]
+        stage.unroll(r[0])
+        if across:
+            stage.atomic(True).reorder(*inside, *across, *wide, *rest)
+            self.launch(
+                stage,
+                inside,
+                across[:1] if wide else across,
+                [*(across[1:] if wide else ()), *wide, *rest],
+            )
+        else:
+            is_few = nest.kind is not Kind.FOLD or len(wide) < 2
+            if wide or rest:
+                stage.reorder(*inside, *wide, *rest)
+            self.launch(stage, inside, wide, rest, _SERIAL_BLOCK if is_few else _ROW_BLOCK)

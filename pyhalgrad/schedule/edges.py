@@ -1,0 +1,44 @@
+"""The transpose of a boundary condition: margins are added back where they were read from."""
+
+from ..ir.expr import ZERO, Expr, const, var, variables
+from ..ir.func import Write
+from ..ir.simplify import all_of, clamp, maximum, minimum, select, within
+from ..ir.walk import substitute
+from .plan import Update
+from .tiles import Body
+
+
+def edge_updates(body: Body, write: Write) -> tuple[list[Expr], list[Update]]:
+    """The interior is a copy. Each margin is then added where its boundary condition read from."""
+    margins, domain = body.stage.margins, list(body.domain)
+    inside = {
+        d: (maximum(low, domain[r.attr][0]), minimum(high, domain[r.attr][1]))
+        for d, (r, low, high, _) in margins.items()
+    }
+    is_inside = all_of(within(var(d), *ends) for d, ends in inside.items())
+    here = {margin.variable: var(d) for d, margin in margins.items()}
+    values = [select(is_inside, substitute(v, here), 0) for v in write.values]
+    index = tuple(clamp(i, *body.box[d]) if d in margins else i for d, i in enumerate(write.index))
+    updates = []
+    for d, (r, low, high, _) in reversed(margins.items()):
+        first, last = body.domain[r.attr]
+        for side in ((first, minimum(low - 1, last)), (maximum(high + 1, first), last)):
+            domain[r.attr] = side
+            updates.append(Update(tuple(domain), (Write(index, write.values),)))
+        domain[r.attr] = inside[d]
+    return values, updates
+
+
+def edge_sums(body: Body, write: Write) -> tuple[list[Expr], list[Update]]:
+    """As a gather, for a GPU: a thread on an edge adds up its margin, and any other has one term."""
+    domain, guards, places = list(body.domain), [], {}
+    for d, (r, low, high, _) in body.stage.margins.items():
+        first, last = body.stage.lead.domain[r.attr]
+        start = select(var(d) <= low, first, maximum(var(d), first))
+        end = select(var(d) >= high, last, minimum(var(d), last))
+        guards += [r <= select(within(var(d), low, high), end - start, -1)]
+        places[r] = start + r
+        domain[r.attr] = ZERO, maximum(low - first, 0) + maximum(last - high, 0)
+    values = tuple(select(all_of(guards), substitute(v, places), 0) for v in write.values)
+    update = Update(tuple(domain), (Write(variables(len(write.index)), values),))
+    return [const(0, v.type) for v in values], [update]

@@ -1,0 +1,69 @@
+"""Reductions and scatters in the forms that keep a GPU's threads busy."""
+
+from collections.abc import Sequence
+
+from ..ir.bounds import demand
+from ..ir.expr import ZERO, Expr, const, rvar, var, variables
+from ..ir.func import Box, Func, Kind, Range, Write, define, extent, fold, identity, reduce
+from ..ir.nominal import is_long, nominal_extent, nominal_volume
+from ..ir.simplify import apply, maximum, minimum, select
+from ..ir.walk import Transformer, substitute
+from .folds import margins
+
+_ENOUGH_THREADS = 1 << 15
+_LAST_LEVEL = 128  # elements that one thread adds up at the root of a tree
+_FIRST_STEPS, _LATER_STEPS = 8, 64  # elements for each thread, at the leaves and above them
+_COPIES = 32  # of a small scatter target, so that few threads contend for each element
+
+
+def prepare_gpu_folds(outputs: Sequence[tuple[Func, Box]]) -> list[Func]:
+    boxes = demand(outputs)
+
+    def on_func(old: Func, f: Func) -> Func:
+        if f.kind is not Kind.FOLD or not any(map(is_long, f.domain)) or margins(f, gpu=True):
+            return f
+        if f.scatters:
+            return f if any(map(is_long, boxes[old])) else _privatised(f)
+        points = nominal_volume(boxes[old])
+        if points >= _ENOUGH_THREADS:
+            return f
+        tree = _tree(f, f.domain, f.writes[0].values[0], points)
+        return define(f.name, f.rank, apply(f.attr, f.values[0], tree.here))
+
+    transformer = Transformer(on_func=on_func)
+    return [transformer.func(f) for f, _ in outputs]
+
+
+def _privatised(f: Func) -> Func:
+    """Rows take turns among copies of the target, which are then added up."""
+    row = rvar(max(d for d, ends in enumerate(f.domain) if is_long(ends)))
+    writes = [Write((*index, row % _COPIES), values) for index, values in f.writes]
+    partial = fold(f"{f.name}_partial", f.attr, f.domain, writes)
+    element = partial[(*variables(f.rank), rvar(0))]
+    whole = reduce(f.name, f.attr, f.rank, [(ZERO, const(_COPIES - 1))], element)
+    return define(f.name, f.rank, apply(f.attr, f.values[0], whole.here))
+
+
+def _tree(f: Func, domain: Sequence[Range], value: Expr, points: int) -> Func:
+    """Each level gives a thread a few elements along one dimension, a whole stride apart."""
+    steps = _FIRST_STEPS
+    while nominal_volume(filter(is_long, domain)) > _LAST_LEVEL:
+        long = [d for d, ends in enumerate(domain) if is_long(ends)]
+        d = max(reversed(long), key=lambda d: nominal_extent(domain[d]))
+        steps = steps if points * nominal_volume(domain) > 1 << 20 else _LATER_STEPS
+        short = [i for i in range(len(domain)) if i not in long]
+        low, high = domain[d]
+        stride = (maximum(extent(domain[d]), 0) + steps - 1) // steps
+        position = low + var(long.index(d)) + rvar(0) * stride
+        # The level's own dimensions come first, so that neighbouring threads read neighbours.
+        mapping = {var(i): var(len(long) + i) for i in range(f.rank)}
+        mapping |= {rvar(i): var(new) for new, i in enumerate(long)}
+        mapping |= {rvar(i): rvar(1 + new) for new, i in enumerate(short)}
+        mapping[rvar(d)] = minimum(position, high)
+        term = select(position <= high, substitute(value, mapping), identity(f.attr, f.type))
+        loops = [(ZERO, const(steps - 1)), *(domain[i] for i in short)]
+        level = reduce(f"{f.name}_partial", f.attr, len(long) + f.rank, loops, term)
+        domain = [(ZERO, stride - 1) if i == d else domain[i] for i in long]
+        value = level[(*map(rvar, range(len(long))), *variables(f.rank))]
+        steps = _LATER_STEPS
+    return reduce(f.name, f.attr, f.rank, domain, value)
