@@ -63,6 +63,7 @@ def descend(run: Run, params: Params, state: dict[str, Any], learning_rate: Lear
                 state["square"],
                 times(rates, 1 / bias1),
                 1 / bias2,
+                hot=True,
             )
         else:
             params = add(params, point.gradient, times(rates, -1.0))

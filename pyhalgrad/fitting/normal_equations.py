@@ -144,17 +144,17 @@ def conjugate_gradients(
         return r * inverse + keep * p
 
     x, r = zeros(right), right
-    p = each(turn, x, r, inverse, 0.0)
+    p = each(turn, x, r, inverse, 0.0, hot=True)
     error = dot(r, p)
     goal = error * reduction**2
     for _ in range(steps):
         if not error > goal:
             break
-        q, parts = each(apply, product(p), p, added)
+        q, parts = each(apply, product(p), p, added, hot=True)
         curvature = sum(parts.values())
         if not curvature > 0:  # Only rounding is left.
             break
-        x, r, parts = each(advance, x, r, p, q, inverse, error / curvature)
+        x, r, parts = each(advance, x, r, p, q, inverse, error / curvature, hot=True)
         previous, error = error, sum(parts.values())
-        p = each(turn, p, r, inverse, error / previous)
+        p = each(turn, p, r, inverse, error / previous, hot=True)
     return x

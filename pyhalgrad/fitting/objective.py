@@ -17,6 +17,8 @@ import numpy as np
 from pyhalgrad import transforms
 from pyhalgrad.custom import stop_gradient
 from pyhalgrad.errors import NotDifferentiableError, ZeroGradientWarning
+from pyhalgrad.tracing.graph import Graph
+from pyhalgrad.tracing.values import lift, traced
 
 from .vectors import Params, add, each, like, plain, size
 
@@ -57,12 +59,14 @@ class Norm:
 
 @dataclass(frozen=True)
 class Objective:
-    """Traceable functions of the parameter dict. Only Levenberg-Marquardt needs the last two."""
+    """Traceable functions of the parameter dict. Only Levenberg-Marquardt needs residuals."""
 
     loss: Callable[[Params], Any]
     residuals: Callable[[Params], dict[str, Any]]
     norm: Callable[[str], Norm]
+    # Kept from one call to the next:
     noise: dict[int, Any] = field(default_factory=dict)
+    products: list["_Product"] = field(default_factory=list)
 
 
 def total(values: Iterable[Any]) -> Any:
@@ -76,9 +80,9 @@ def survey(objective: Objective, params: Params) -> tuple[dict[str, Any], int]:
     """
     ranges = {}
 
-    def loss(traced: Params) -> Any:
-        value = objective.loss(traced)
-        ranges.update({name: x.valid_range for name, x in traced.items()})
+    def loss(values: Params) -> Any:
+        value = objective.loss(values)
+        ranges.update({name: x.valid_range for name, x in values.items()})
         return value
 
     with _WARNING_FILTERS_LOCK, warnings.catch_warnings():
@@ -99,16 +103,28 @@ def loss_and_gradient(objective: Objective, params: Params) -> tuple[float, Para
 
 def products(objective: Objective, params: Params, vectors: list[Params]) -> tuple[Params, ...]:
     """J^T W J v for each v in `vectors`."""
+    if not objective.products or objective.products[0].params is not params:
+        objective.products[:] = [_Product(objective, params)]
+    return tuple(map(objective.products[0], vectors))
 
-    @transforms.jit
-    def product(params: Params, vector: Params) -> Params:
-        residuals, tangents = transforms.jvp(objective.residuals, (params,), (vector,))
-        weighted = {
-            key: tangents[key] * objective.norm(key).weights(r) for key, r in residuals.items()
-        }
-        return transforms.vjp(objective.residuals, params)[1](weighted)[0]
 
-    return tuple(_ordered(product(params, vector), params) for vector in vectors)
+class _Product:
+    """v -> J^T W J v at `params`. It is traced once, since tracing can outlast the call itself."""
+
+    def __init__(self, objective: Objective, params: Params) -> None:
+        self.params = params
+        self._slots = {name: lift(value) for name, value in params.items()}
+        with traced(order=0):
+            at = {name: lift(value) for name, value in params.items()}
+            residuals, tangents = transforms.jvp(objective.residuals, (at,), (self._slots,))
+            weighted = {k: tangents[k] * objective.norm(k).weights(r) for k, r in residuals.items()}
+            (result,) = transforms.vjp(objective.residuals, at)[1](weighted)
+        self._graph = Graph([result[name] for name in params])
+
+    def __call__(self, vector: Params) -> Params:
+        for name, slot in self._slots.items():
+            slot.data = vector[name]
+        return dict(zip(self.params, map(plain, self._graph.run()), strict=True))
 
 
 def sampled_diagonal(objective: Objective, params: Params, seeds: range) -> tuple[Params]:
@@ -118,12 +134,12 @@ def sampled_diagonal(objective: Objective, params: Params, seeds: range) -> tupl
     not depend on how strongly the parameters are coupled.
     """
 
-    def projection(traced: Params, random: np.random.Generator) -> Any:
+    def projection(values: Params, random: np.random.Generator) -> Any:
         def term(key: str, r: Any) -> Any:
             root = stop_gradient(objective.norm(key).weights(r)) ** 0.5
             return np.sum(r * _noise(objective, np.shape(r), params, random) * root)
 
-        return total(term(key, r) for key, r in objective.residuals(traced).items())
+        return total(term(key, r) for key, r in objective.residuals(values).items())
 
     estimate: Params = {}
     for seed in seeds:

@@ -13,8 +13,9 @@ from pyhalgrad import transforms
 
 Params = dict[str, Any]
 
-# Up to this size a NumPy operation takes about as long as tracing it, and compiles nothing.
-_LARGEST_UNFUSED = 50_000
+# The largest arrays that are left to NumPy. In a solver's inner loop, fusing pays once an operation
+# outlasts its tracing. Elsewhere it must also repay a compile in a few hundred calls.
+_LARGEST_UNFUSED = {True: 50_000, False: 2_000_000}
 
 
 def size(value: Any) -> int:
@@ -66,21 +67,25 @@ def unflatten(flat: np.ndarray, template: Params) -> Params:
     return {name: like(part, template[name]) for name, part in split(flat, template).items()}
 
 
-def fused(function: Callable[..., Any], first: Any, *rest: Any) -> Any:
+def fused(function: Callable[..., Any], first: Any, *rest: Any, hot: bool = False) -> Any:
     """Call a function of one parameter's values, compiled if `first` is large or on a device."""
     if isinstance(first, float):  # NumPy's floats overflow to infinity where Python's raise.
         first, *rest = (np.float64(value) for value in (first, *rest))  # type: ignore[assignment]
-    elif not isinstance(first, np.ndarray) or first.size > _LARGEST_UNFUSED:
+    elif not isinstance(first, np.ndarray) or first.size > _LARGEST_UNFUSED[hot]:
         function = transforms.jit(function)
     with np.errstate(all="ignore"):
         result = function(first, *rest)
     return tuple(map(plain, result)) if isinstance(result, tuple) else plain(result)
 
 
-def each(function: Callable[..., Any], first: Params, *rest: Params | float) -> Any:
+def each(
+    function: Callable[..., Any], first: Params, *rest: Params | float, hot: bool = False
+) -> Any:
     """Apply `function` name by name. It gives a dict, or a tuple of dicts if it returns tuples."""
     results = {
-        name: fused(function, value, *(arg[name] if isinstance(arg, dict) else arg for arg in rest))
+        name: fused(
+            function, value, *(x[name] if isinstance(x, dict) else x for x in rest), hot=hot
+        )
         for name, value in first.items()
     }
     if isinstance(next(iter(results.values())), tuple):
