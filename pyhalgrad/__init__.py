@@ -16,6 +16,7 @@ from .images import imread, imwrite
 from .operators import operator
 from .runtime.threads import get_num_threads, set_num_threads
 from .transforms import grad, hessian, hvp, jacobian, jit, jvp, value_and_grad, vjp
+from .tuning import tune
 
 __all__ = [
     "NotDifferentiableError",
@@ -39,6 +40,7 @@ __all__ = [
     "operator",
     "set_num_threads",
     "stop_gradient",
+    "tune",
     "value_and_grad",
     "vjp",
 ]

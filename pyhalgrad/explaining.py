@@ -11,7 +11,8 @@ from .ir.func import Kind, extent
 from .ir.semantics import compute
 from .ir.types import I32, I64, Op
 from .ir.walk import nodes
-from .target import chosen_target, host_targets, named_target
+from .runtime import cuda
+from .target import chosen_target, host_targets
 from .tracing import trees
 from .tracing.graph import Graph, plan_for
 from .tracing.values import lift, traced
@@ -38,7 +39,7 @@ def explain(f: Callable, *args: Any, **named: Any) -> str:
         hasattr(leaf.data, "__cuda_array_interface__") or getattr(leaf.data, "is_cuda", False)
         for leaf in graph.leaves
     )
-    target = named_target("host-cuda") if on_gpu else chosen_target() or host_targets()[0]
+    target = cuda.target() if on_gpu else chosen_target() or host_targets()[0]
     plan, info = plan_for(graph.structure, target)
     sizes = [graph.nodes[i].shape[axis] for i, axis in info["sizes"]]
 

@@ -23,7 +23,6 @@ _COMPILER = ("ir", "ad", "schedule", "backend", "tracing", "runtime", "native")
 
 def directory() -> Path:
     path = Path(os.environ.get("PYHALGRAD_CACHE_DIR") or platformdirs.user_cache_dir("pyhalgrad"))
-    path.mkdir(parents=True, exist_ok=True)
     return path.absolute()
 
 
@@ -40,7 +39,7 @@ def find(name: str) -> Path | None:
     path = directory() / name
     with contextlib.suppress(OSError):
         os.utime(path)
-    return path if path.exists() else None
+    return path if os.path.exists(path) else None
 
 
 def fetch(path: Path) -> bool:
@@ -63,6 +62,7 @@ def publish(path: Path) -> None:
 
 @contextlib.contextmanager
 def work_folder() -> Iterator[Path]:
+    directory().mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="phg_work_", dir=directory()) as name:
         yield Path(name)
     prune()

@@ -1,10 +1,12 @@
 """A loaded driver, and the exceptions that its failures become."""
 
 import array
+import contextlib
 import ctypes
 import json
 import struct
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .. import _native  # type: ignore[attr-defined]
@@ -19,14 +21,37 @@ class NeedsLargeBuffersError(Exception):
     """A buffer is over 2 GiB, which takes kernels with 64-bit offsets."""
 
 
+class _Watch(threading.local):
+    used: list["Executable"] | None = None
+
+
+_watch = _Watch()
+
+
+@contextlib.contextmanager
+def watching() -> Iterator[list["Executable"]]:
+    """Note each executable that this thread calls."""
+    _watch.used = []
+    try:
+        yield _watch.used
+    finally:
+        _watch.used = None
+
+
 class Executable:
     """`info` has "sizes", "requirements", "tape" and "warnings", as `tracing.lowering` gives them."""
+
+    origin: tuple[Any, Any]  # the structure and the target that it was found by
 
     def __init__(self, library: ctypes.CDLL, symbol: str) -> None:
         self.library = library
         self.address = ctypes.cast(library[symbol], ctypes.c_void_p).value
         text = ctypes.c_char_p.in_dll(library, f"{symbol}_info").value
         self.info: dict[str, Any] = json.loads(text or b"")
+
+    def become(self, other: "Executable") -> None:
+        """Switch to another plan of the same program, for everyone who holds this one."""
+        self.library, self.address, self.info = other.library, other.address, other.info
 
     def __call__(
         self,
@@ -37,8 +62,10 @@ class Executable:
         queue: tuple[int, int] = HOST,
     ) -> None:
         """`args` are the inputs and then the outputs: buffers, addresses or Python floats."""
-        slots = b"" if tape is None else tape.slots
-        failure = _native.call(self.address, args, sizes, slots, phase, get_num_threads(), *queue)
+        if _watch.used is not None:
+            _watch.used.append(self)
+        address, slots = (self.address, b"") if tape is None else (tape.address, tape.slots)
+        failure = _native.call(address, args, sizes, slots, phase, get_num_threads(), *queue)
         if failure:
             raise self.error(
                 failure[0], struct.unpack("8d", failure[1]), failure[2].decode(errors="replace")
@@ -63,8 +90,8 @@ class Tape:
     """Owns the intermediates that an output's computation keeps for its pullback."""
 
     def __init__(self, executable: Executable, queue: tuple[int, int] = HOST) -> None:
-        self.executable, self.queue = executable, queue
+        self.executable, self.address, self.queue = executable, executable.address, queue
         self.slots = bytearray(8 * executable.info["tape"])
 
     def __del__(self, call: Any = _native.call) -> None:
-        call(self.executable.address, [], b"", self.slots, _RELEASE_TAPE, 1, *self.queue)
+        call(self.address, [], b"", self.slots, _RELEASE_TAPE, 1, *self.queue)

@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..errors import ZeroGradientWarning, callers_level
-from ..runtime import buffers, programs
+from ..runtime import buffers, programs, settings
 from ..runtime.executable import Executable, NeedsLargeBuffersError, Tape
+from ..runtime.settings import Settings
 from ..target import Target, chosen_target, host_targets
 from .lowering import Lowering, Step, Structure
 from .values import FLOAT32, FLOAT64, Traced
 
 if TYPE_CHECKING:
     from ..frameworks import ForeignCall
-    from ..schedule.costs import Machine
     from ..schedule.plan import Plan
 
 
@@ -52,31 +52,40 @@ def structure_key(structure: Structure) -> str:
 
 
 def plan_for(
-    structure: Structure, target: Target, machine: "Machine | None" = None
+    structure: Structure, target: Target, chosen: Settings | None = None
 ) -> tuple["Plan", dict[str, Any]]:
-    """The cheaper plan, where scalars' gradients could be taken in either mode."""
+    """By default with the settings that tuning has stored, if any."""
     from ..schedule.costs import Machine
     from ..schedule.planner import make_plan
 
-    machine = machine or Machine(target.lanes, target.device is not None)
-    lowering = Lowering(structure)
+    chosen = chosen or settings.stored(programs.program_symbol(structure_key(structure), target))
+    scale = chosen.tile_width, chosen.tile_height
+    machine = Machine(target.lanes, target.device is not None, scale, chosen.memory_weight)
+    lowering = Lowering(structure, scalars_forward=bool(chosen.scalars_forward))
     with programs.compiler_lock:
         plan = make_plan(lowering.run(), machine)
-        if lowering.has_choice:
+        if lowering.has_choice and chosen.scalars_forward is None:
             forward = make_plan(Lowering(structure, scalars_forward=True).run(), machine)
             # Reverse mode's sums over the image run further from their estimates.
             plan = forward if forward.cost < 1.15 * plan.cost else plan
     return plan, {"sizes": lowering.sizes, "warnings": lowering.warnings}
 
 
+def compiled_with(structure: Structure, target: Target | None, chosen: Settings) -> Executable:
+    """With no target: for this CPU, and prebuilt if possible."""
+    key, is_default = structure_key(structure), chosen == Settings()
+    prebuilt = programs.find_prebuilt(key, host_targets()) if is_default and not target else None
+    return prebuilt or programs.load(
+        key + repr(chosen), lambda t: plan_for(structure, t, chosen), target or host_targets()[0]
+    )
+
+
 @lru_cache(maxsize=4096)
 def executable_for(structure: Structure, target: Target | None) -> Executable:
-    """With no target: for this CPU, and prebuilt if possible."""
-    key = structure_key(structure)
-    prebuilt = programs.find_prebuilt(key, host_targets()) if target is None else None
-    return prebuilt or programs.load(
-        key, lambda t: plan_for(structure, t), target or host_targets()[0]
-    )
+    symbol = programs.program_symbol(structure_key(structure), target or host_targets()[0])
+    executable = compiled_with(structure, target, settings.stored(symbol))
+    executable.origin = structure, target
+    return executable
 
 
 class Graph:
