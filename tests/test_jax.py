@@ -194,6 +194,7 @@ large = jax.device_put(np.ones((2000, 2000, 3), np.float32), first)
 jitted = jax.jit(filters.vignette)
 for _ in range(30):  # These are still running when Python exits.
     large = jitted(large, one)
+del large
 """
 
 

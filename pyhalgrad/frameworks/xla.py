@@ -4,6 +4,8 @@ The structures follow `xla/ffi/api/c_api.h`, whose layout only ever grows at the
 there is nothing to compile against each jaxlib.
 """
 
+import atexit
+import contextlib
 import ctypes
 import json
 from collections.abc import Sequence
@@ -129,12 +131,23 @@ def _handle(platform: str, address: int) -> int | None:
     return None
 
 
+def _wait_for_calls(platform: str) -> None:
+    """Once Python has begun to exit, a call that is still queued can never take the GIL."""
+    pending = jax.live_arrays(platform)
+    # A device runs its computations in order, so these also cover results that were dropped.
+    pending += [jax.device_put(0, device) + 1 for device in jax.local_devices(backend=platform)]
+    for array in pending:
+        with contextlib.suppress(RuntimeError, ValueError):  # It failed, and nobody asked.
+            array.block_until_ready()
+
+
 @cache
 def _register(platform: str) -> Any:
     """XLA holds only the handler's address, so the cache keeps it alive."""
     handler = _Function(partial(_handle, platform))
     name = "CUDA" if platform == "cuda" else platform
     jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(handler), platform=name)
+    atexit.register(_wait_for_calls, platform)
     return handler
 
 
