@@ -120,15 +120,15 @@ def _matching(model: Any, like: Sequence[Traced], tree: Any, name: str) -> list[
 def lift_arguments(tree: Any) -> Any:
     """Arrays and floats are traced. Integers and other values stay as they are, for Python."""
 
-    def lifted(x: Any) -> Any:
+    def lifted(path: tuple, x: Any) -> Any:
         is_numbers = isinstance(x, list) and np.asarray(x).dtype.kind == "f"
         return (
-            lift(x)
+            lift(x, f"argument {path[0]!r}" if path else "an operand")
             if is_numbers or isinstance(x, float | np.ndarray | np.floating) or is_foreign(x)
             else x
         )
 
-    return trees.map_leaves(lifted, tree)
+    return trees.with_leaves(tree, (lifted(*found) for found in trees.paths(tree)))
 
 
 def jit(f: Callable) -> Callable:

@@ -160,6 +160,8 @@ def test_mixed_frameworks_are_named():
     torch = pytest.importorskip("torch")
     with pytest.raises(TypeError, match="'gains' is a PyTorch tensor, but 'image' is a JAX array"):
         ripple(jnp.ones((3, 5)), torch.ones(5), 0.5)
+    with pytest.raises(TypeError, match="argument 1 is a PyTorch tensor, but argument 0 is a JAX"):
+        phg.jit(np.add)(jnp.ones(5), torch.ones(5))
 
 
 SEVERAL_DEVICES = """

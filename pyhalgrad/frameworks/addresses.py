@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ..runtime import cuda
 from ..runtime.executable import NeedsLargeBuffersError, Tape
 from ..target import Target, host_targets
 from ..tracing.graph import executable_for
@@ -63,8 +64,6 @@ class CudaCall:
         empty: Callable[[Shape, np.dtype], Any],
         address: Callable[[Any], int],
     ) -> None:
-        from ..runtime import cuda  # type: ignore[attr-defined]
-
         self.kernel, self.queue = kernel_for(program, cuda.target()), cuda.queue(device, stream)
         self.graph, self.empty, self.address = program.graph, empty, address
         self.tape: Tape | None = None

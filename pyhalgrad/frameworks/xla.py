@@ -1,7 +1,7 @@
 """A handler for XLA's foreign function interface, which runs kernels on XLA's own buffers.
 
-The structures follow `xla/ffi/api/c_api.h`, whose layout only ever grows at the end. With ctypes
-there is nothing to compile against each jaxlib.
+The structures follow `xla/ffi/api/c_api.h`, version 0.3, whose layout only grows at the end.
+With ctypes there is nothing to compile against each jaxlib.
 """
 
 import atexit
@@ -15,6 +15,7 @@ from typing import Any
 
 import jax
 
+from ..runtime import cuda
 from ..runtime.executable import HOST
 from .addresses import Kernel, Queue, kernel_for
 from .program import Program, published
@@ -75,11 +76,7 @@ _Frame = _struct(
 
 
 def _kernel(program: Program, platform: str) -> Kernel:
-    if platform == "cpu":
-        return kernel_for(program, None)
-    from ..runtime import cuda  # type: ignore[attr-defined]
-
-    return kernel_for(program, cuda.target())
+    return kernel_for(program, None if platform == "cpu" else cuda.target())
 
 
 @lru_cache(maxsize=1024)
@@ -96,8 +93,6 @@ def _ask(function: Any, question: Any) -> Any:
 
 
 def _queue(frame: Any) -> Queue:
-    from ..runtime import cuda  # type: ignore[attr-defined]
-
     api = frame.api.contents
     device = _ask(api.get_device, _DeviceArgs(context=frame.context)).device
     return cuda.queue(device, _ask(api.get_stream, _StreamArgs(context=frame.context)).stream or 0)
