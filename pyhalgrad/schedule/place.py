@@ -396,6 +396,7 @@ class _Placer:
             kernel
             for kernel in best
             if kernel not in after
+            and len(f.types) == 1  # The copy that writes it has one value.
             and not (f.scatters and not margins(f, self.machine.gpu))
             and math.prod(kernel.counts) * _count(self._needed(f, by_kernel[kernel]))
             < 1.4 * nominal_volume(whole)

@@ -11,6 +11,7 @@ from ..backend.read import read
 from ..ir import retype
 from ..ir.batch import batch
 from ..ir.bounds import demand
+from ..ir.chains import outline_chains
 from ..ir.expr import FALSE, ONE, ZERO, Expr, size, var, variables
 from ..ir.func import Func, Kind, array, box_of, define, scalar
 from ..ir.indexing import bound_gathers, outline_clamps
@@ -85,7 +86,8 @@ class Template:
             self.inputs = [relaxed.func(f) for f in self.inputs]
             real = (o._replace(func=_as_float(o.func)) for o in program.outputs)
             program = Program(0, tuple(real), program.requirements, program.strict)
-        self.program = program.transform(classify_updates()).transform(outline_clamps())
+        program = program.transform(classify_updates()).transform(outline_clamps())
+        self.program = program.transform(outline_chains(o.func for o in program.outputs))
 
 
 def _as_float(f: Func) -> Func:
