@@ -52,7 +52,7 @@ def retouch(photo: np.ndarray, alpha: float, beta: float, tones: int = 8) -> np.
 
 
 def draw(pictures: dict[str, np.ndarray], path: list[dict], truth: dict, losses: list) -> Figure:
-    figure = Figure(figsize=(12, 5.8), layout="constrained")
+    figure = Figure(figsize=(12, 6.4), layout="constrained")
     top, bottom = figure.subfigures(2, 1)
     for axes, (title, picture) in zip(top.subplots(1, 3), pictures.items(), strict=True):
         axes.imshow(np.clip(picture, 0, 1))
@@ -66,6 +66,8 @@ def draw(pictures: dict[str, np.ndarray], path: list[dict], truth: dict, losses:
     settings.legend()
     loss.semilogy(losses, marker=".")
     loss.set(xlabel="step", title="Mean squared error")
+    for axes in (settings, loss):
+        axes.locator_params("x", integer=True)
     return figure
 
 

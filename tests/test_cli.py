@@ -211,21 +211,29 @@ def test_fit_writes_its_three_files_and_apply_repeats_it(run):
 
 
 def test_fit_holds_what_is_fixed(run):
-    phg.imwrite("target.tif", filters.local_laplacian(UNIT, 0.7, 0.8))
-    run("fit local_laplacian in.png target.tif --out fit --fix beta beta=0.8")
+    phg.imwrite("target.tif", UNIT + 0.5 * (UNIT - blurred(UNIT, 2)))
+    run("fit unsharp_mask in.png target.tif --out fit --fix sigma sigma=2")
     saved = json.loads(Path("fit/params.json").read_text())
-    assert saved["params"] == {"alpha": pytest.approx(0.7, abs=1e-3)}
-    assert saved["fixed"]["beta"] == 0.8
+    assert saved["params"] == {"amount": pytest.approx(0.5, abs=1e-3)}
+    assert saved["fixed"] == {"sigma": 2}
+
+
+def test_fit_is_not_misled_by_a_target_that_was_clipped(run):
+    run("apply local_laplacian in.png target.png alpha=2 beta=1.2")
+    assert np.isin(phg.imread("target.png"), (0, 1)).mean() > 0.02
+    run("fit local_laplacian in.png target.png --out fit")
+    saved = json.loads(Path("fit/params.json").read_text())
+    assert saved["params"] == pytest.approx({"alpha": 2, "beta": 1.2}, abs=1e-2)
 
 
 def test_fit_finds_an_array_from_two_folders(run):
-    for folder, gains in (("before", 1), ("after", [0.9, 0.5, 0.7])):
+    for folder, gains in (("before", 1), ("after", [1.4, 0.5, 0.7])):
         os.mkdir(folder)
         for name, image in (("a", UNIT), ("b", UNIT[:40, :31])):
-            phg.imwrite(f"{folder}/{name}.tif", image * np.float32(gains))
+            phg.imwrite(f"{folder}/{name}.png", image * gains, dtype="u2")
     run("fit white_balance before after --out fit")
     run("apply white_balance in.png out.npy --params fit")
-    np.testing.assert_allclose(np.load("out.npy"), UNIT * [0.9, 0.5, 0.7], atol=1e-3)
+    np.testing.assert_allclose(np.load("out.npy"), UNIT * [1.4, 0.5, 0.7], atol=2e-3)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

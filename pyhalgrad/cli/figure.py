@@ -25,6 +25,7 @@ def write_figure(
     figure.colorbar(error, label="mean |result - target| over the channels", location="bottom")
     panels["Loss"].plot(losses, marker=".")
     panels["Loss"].set(xlabel="step", yscale="log" if min(losses, default=0) > 0 else "linear")
+    panels["Loss"].locator_params("x", integer=True)
     for title, axes in panels.items():
         axes.set_title(title)
         if title != "Loss":

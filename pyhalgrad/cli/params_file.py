@@ -51,7 +51,9 @@ def _saved(content: Any) -> Saved:
     if not isinstance(content, dict) or "version" not in content:
         raise ValueError("it has no 'version', so it is not a params.json from `pyhalgrad fit`")
     version = content.pop("version")
-    if version != VERSION or isinstance(version, bool):
+    if type(version) not in (int, float):
+        raise ValueError(f"'version' must be a number, without quotes, not {version!r}")
+    if version != VERSION:
         raise ValueError(f"its format version is {version!r}, and this pyhalgrad reads {VERSION}")
     for key, value in content.items():
         if key not in _KEYS:
