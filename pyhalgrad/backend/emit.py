@@ -269,9 +269,8 @@ class Emitter:
         f[self.place(nest)] = tuple(starts)
         if not nest.accumulates:
             self.start(f, nest)
-        for i, update in enumerate(nest.updates):
-            r = self.update(f, nest, update)
-            self.update_loops(f.update(i), nest, update, r)
+        for update in nest.updates:
+            self.update(f, nest, update)
 
     def start(self, f: hl.Func, nest: Nest) -> None:
         if nest.width > 1:
@@ -279,7 +278,7 @@ class Emitter:
         elif nest.order and (var(nest.order[0]) in nest.long or nest.updates):
             f.vectorize(self.vars[nest.order[0]], 8, hl.TailStrategy.GuardWithIf)
 
-    def update(self, f: hl.Func, nest: Nest, update: Update) -> list[hl.RVar]:
+    def update(self, f: hl.Func, nest: Nest, update: Update) -> None:
         """Several writes for each step become one more, innermost, loop."""
         count = len(update.writes)
         r = self.domain(nest, update.domain, [count])
@@ -300,7 +299,7 @@ class Emitter:
             self.combine(f, self.place(nest, index), nest.op, values)
         else:
             f[self.place(nest, index)] = tuple(values)
-        return r
+        self.update_loops(f.update(f.num_update_definitions() - 1), nest, update, r)
 
     def update_loops(self, stage: Any, nest: Nest, update: Update, r: Sequence[hl.RVar]) -> None:
         pure = [d for d in nest.order if all(w.index[d] is var(d) for w in update.writes)]

@@ -10,15 +10,16 @@ from typing import Any
 import halide as hl
 
 from ..ir.expr import MEMORY, Expr, rvar, var
-from ..ir.func import Kind, Write, identity
+from ..ir.func import Kind, Write, extent, identity
 from ..ir.types import Op
 from ..ir.walk import reads_in
 from ..schedule.plan import Code, Nest, Update
 from .emit import Emitter
-from .expressions import Translator
+from .expressions import Translator, as_expr, pick
 
 _BLOCK = (32, 8)
 _ROW_BLOCK = 128
+_ROWS = 4
 _SERIAL_BLOCK = 32  # threads that each run a whole scan are few, so spread them over more blocks
 
 
@@ -79,12 +80,9 @@ class GpuEmitter(Emitter):
             stage.split(v, v, thread, side, hl.TailStrategy.GuardWithIf)
         blocks = [*wide, *rest]
         stage.reorder(*inside, *threads, *blocks).gpu_threads(*threads).never_partition_all()
-        # Only a grid's first dimension is unlimited, and Halide fuses only variables of one kind.
-        fused = {}
-        for v in blocks:
-            if fused.setdefault(type(v), v) is not v:
-                stage.fuse(fused[type(v)], v, fused[type(v)])
-        stage.gpu_blocks(*fused.values())
+        for other in blocks[1:]:  # Only a grid's first dimension is unlimited.
+            stage.fuse(blocks[0], other, blocks[0])
+        stage.gpu_blocks(blocks[0])
         return threads[0]
 
     def split_dims(self, nest: Nest, dims: Sequence[int]) -> tuple[list[hl.Var], list[hl.Var]]:
@@ -95,7 +93,23 @@ class GpuEmitter(Emitter):
         if not nest.is_sink:
             return self.vars[nest.order[0]] if nest.order else hl.Var.outermost()
         wide, rest = self.split_dims(nest, nest.order)
-        if wide or rest:
+        if nest.in_strips:
+            # A thread that does several points works out its place in the grid only once.
+            fixed = [
+                d
+                for d in nest.order
+                if var(d) not in nest.long and extent(nest.box[d]).op is Op.CONST
+            ]
+            serial = [self.vars[d] for d in fixed] or [hl.Var("row")]
+            if not fixed:
+                f.split(wide[1], wide[1], serial[0], _ROWS, hl.TailStrategy.GuardWithIf)
+            self.launch(
+                f,
+                [*inside, *serial],
+                *self.split_dims(nest, [d for d in nest.order if d not in fixed]),
+            )
+            level = serial[0]
+        elif wide or rest:
             level = self.launch(f, inside, wide, rest)
         else:
             level = hl.Var("thread")
@@ -122,23 +136,45 @@ class GpuEmitter(Emitter):
         self.last_domain.where(self.translator(nest, {rvar(d): v for d, v in enumerate(r)})(guard))
         return Write(write.index, tuple(v.args[1] for v in write.values))
 
+    def update(self, f: hl.Func, nest: Nest, update: Update) -> None:
+        if nest.kind is Kind.FOLD and any(v.op is Op.RVAR for v in nest.long):
+            self.atomic_update(f, nest, update)
+        else:
+            super().update(f, nest, update)
+
+    def atomic_update(self, f: hl.Func, nest: Nest, update: Update) -> None:
+        """A thread for each point that is scattered.
+
+        Halide uses the hardware's atomic add only where it still sees `f[i] = f[i] + v` after
+        simplifying, so the indices and values are worked out in a Func of their own.
+        """
+        pure = [d for d in nest.order if all(w.index[d] is var(d) for w in update.writes)]
+        loops = [*map(rvar, range(len(update.domain))), *map(var, pure)]
+        r = self.domain(nest, (*update.domain, *(nest.box[d] for d in pure)), [len(update.writes)])
+        steps = [hl.Var(f"step{d}") for d in range(len(r))]
+        translate = self.translator(nest, dict(zip(loops, steps[1:], strict=True)))
+        rows = ([*write.index, *write.values] for write in update.writes)
+        work = hl.Func(f"{f.name()}_step")
+        work[tuple(steps)] = tuple(
+            pick(steps[0], list(map(translate, options))) for options in zip(*rows, strict=True)
+        )
+        found = [as_expr(work[tuple(r)][k]) for k in range(work.outputs())]
+        index = [
+            hl.clamp(i, *map(translate, ends)) for i, ends in zip(found, nest.box, strict=False)
+        ]
+        self.combine(f, self.place(nest, index), nest.op, found[len(index) :])
+        work.compute_at(f, r[0]).store_in(hl.MemoryType.Register)
+        for step in steps:
+            work.bound_extent(step, 1)
+        wide = [v for v, loop in zip(r[1:], loops, strict=True) if loop in nest.long]
+        inside = [r[0], *(v for v, loop in zip(r[1:], loops, strict=True) if loop not in nest.long)]
+        stage = f.update(f.num_update_definitions() - 1).atomic(True).unroll(r[0])
+        self.launch(stage.reorder(*inside, *wide), inside, wide, ())
+
     def update_loops(self, stage: Any, nest: Nest, update: Update, r: Sequence[hl.RVar]) -> None:
+        """A thread for each point of the pure dimensions, which runs through the domain."""
         pure = [d for d in nest.order if all(w.index[d] is var(d) for w in update.writes)]
         wide, rest = self.split_dims(nest, pure)
-        loops = list(enumerate(r[1:]))
-        across = [v for d, v in loops if rvar(d) in nest.long and nest.kind is Kind.FOLD]
-        inside = [r[0], *(v for d, v in loops if not across or rvar(d) not in nest.long)]
         stage.unroll(r[0])
-        if across:
-            stage.atomic(True).reorder(*inside, *across, *wide, *rest)
-            self.launch(
-                stage,
-                inside,
-                across[:1] if wide else across,
-                [*(across[1:] if wide else ()), *wide, *rest],
-            )
-        else:
-            is_few = nest.kind is not Kind.FOLD or len(wide) < 2
-            if wide or rest:
-                stage.reorder(*inside, *wide, *rest)
-            self.launch(stage, inside, wide, rest, _SERIAL_BLOCK if is_few else _ROW_BLOCK)
+        is_few = nest.kind is not Kind.FOLD or len(wide) < 2
+        self.launch(stage, r, wide, rest, _SERIAL_BLOCK if is_few else _ROW_BLOCK)

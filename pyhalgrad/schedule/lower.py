@@ -295,11 +295,17 @@ def _nest(body: Body, anonymous: _Anonymiser, accumulates: bool, machine: Machin
         stage.vector,
         body.width,
         lead.attr is PACKED and extent(box[0]).op is Op.CONST,
-        _walks_columns(body),
+        _fills_gpu(body) if machine.gpu else _walks_columns(body),
         stage.is_sink,
         accumulates,
         layout,
     )
+
+
+def _fills_gpu(body: Body) -> bool:
+    """Whether a stage has so many points that each thread should do a strip of them."""
+    long = list(filter(is_long, body.stage.whole))
+    return len(long) > 1 and nominal_volume(long[:2]) > 1 << 19
 
 
 def _walks_columns(body: Body) -> bool:
