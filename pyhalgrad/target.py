@@ -2,7 +2,7 @@
 
 import os
 import platform
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from numpy._core._multiarray_umath import __cpu_features__
@@ -21,9 +21,10 @@ class Target:
     name: str  # as Halide spells it
     lanes: int
     device: str | None = None  # "cuda" or "opencl"
+    in_place: bool = False  # its arguments are already on the device, and are not copied there
 
     def with_large_buffers(self) -> "Target":
-        return Target(f"{self.name}-large_buffers", self.lanes, self.device)
+        return replace(self, name=f"{self.name}-large_buffers")
 
 
 @cache

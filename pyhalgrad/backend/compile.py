@@ -150,4 +150,9 @@ def build_gpu_runtime(output: Path, target: Target) -> None:
     )
     sources = [NATIVE / f"{name}.c" for name in ("device", "layout", "pool")]
     flags = ["-std=gnu11", f"-Wl,-soname,{output.name}", "-Wl,-Bsymbolic", "-ldl", "-lpthread"]
-    link([*sources, halide_runtime], output, [*flags, *["-DPHG_CUDA"] * (target.device == "cuda")])
+    flags.append(
+        "-DPHG_IN_PLACE"
+        if target.in_place
+        else f"-DPHG_INTERFACE=halide_{target.device}_device_interface"
+    )
+    link([*sources, halide_runtime], output, flags)

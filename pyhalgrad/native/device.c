@@ -1,5 +1,5 @@
-/* Buffers and launches on a GPU. Built with PHG_CUDA it uses the caller's memory, context and
-   stream; without, it copies host arrays through Halide's OpenCL runtime. */
+/* Buffers and launches on a GPU. Built with PHG_IN_PLACE it uses the caller's CUDA memory, context
+   and stream; without, it copies host arrays to the device that PHG_INTERFACE names. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -23,7 +23,7 @@ void phg_release(phg_call *call, phg_buffer *b) {
     b->block = NULL;
 }
 
-#ifdef PHG_CUDA
+#ifdef PHG_IN_PLACE
 #include <dlfcn.h>
 
 #include "HalideRuntimeCuda.h"
@@ -119,7 +119,7 @@ int phg_deliver(phg_call *call, phg_buffer *b) {
 }
 
 #else
-#include "HalideRuntimeOpenCL.h"
+const struct halide_device_interface_t *PHG_INTERFACE(void);
 
 /* A block is a record of the device's memory, followed by any host copy. */
 static int take(phg_call *call, phg_buffer *b, size_t host_bytes) {
@@ -128,7 +128,8 @@ static int take(phg_call *call, phg_buffer *b, size_t host_bytes) {
     phg_buffer flat;
     double bytes = call->values[0];
     phg_describe(call, &flat, 256 + 64, 1, (int64_t[]){0, (int64_t)bytes / 8}, 0);
-    if (halide_device_malloc(call, &flat.raw, halide_opencl_device_interface())) return PHG_NO_MEMORY;
+    /* If even a small buffer fails, it is the driver that is missing. */
+    if (halide_device_malloc(call, &flat.raw, PHG_INTERFACE())) return call->values[0] < 1e6 ? PHG_FAILED : PHG_NO_MEMORY;
     record->device = b->raw.device = flat.raw.device;
     record->device_interface = b->raw.device_interface = flat.raw.device_interface;
     return PHG_OK;

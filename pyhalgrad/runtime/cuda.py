@@ -1,6 +1,7 @@
 """The CUDA driver: contexts, and the pool that intermediates come from."""
 
 import ctypes
+from dataclasses import replace
 from functools import cache
 
 from ..target import Target, named_target
@@ -9,9 +10,10 @@ _RELEASE_THRESHOLD = 4  # CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
 _KEPT_BYTES = 2 << 30  # what the pool may hold on to between calls
 
 
+@cache
 def target() -> Target:
     """Kernels are PTX for compute capability 7.0, which the driver compiles for the card at hand."""
-    return named_target("host-cuda-cuda_capability_70")
+    return replace(named_target("host-cuda-cuda_capability_70"), in_place=True)
 
 
 @cache

@@ -36,7 +36,7 @@ _user_modules: list[ctypes.CDLL] = []
 
 def program_symbol(key: str, target: Target) -> str:
     """`key` is the text of everything that the program is made from."""
-    text = disk.compiler_version() + f"{target.name} {key}".encode()
+    text = disk.compiler_version() + f"{target} {key}".encode()
     return f"phg_program_{blake2b(text, digest_size=16).hexdigest()}"
 
 
