@@ -232,6 +232,27 @@ def test_tensors_stay_tensors_outside_autograd(method):
     assert result.params["w"].numpy() == pytest.approx(np.linalg.lstsq(matrix, Y)[0], abs=1e-4)
 
 
+def test_a_numpy_parameter_is_fitted_to_tensors():
+    torch = pytest.importorskip("torch")
+    matrix = np.random.default_rng(1).normal(size=(50, 4))
+    result = phg.fit(lambda m, w: m @ w, torch.tensor(matrix), torch.tensor(Y), {"w": np.zeros(4)})
+    assert isinstance(result.params["w"], np.ndarray)
+    assert result.params["w"] == pytest.approx(np.linalg.lstsq(matrix, Y)[0], abs=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("library", ["torch", "jax.numpy"])
+@pytest.mark.parametrize("method", ["lbfgs", "adam", "lm"])
+def test_large_parameters_of_a_framework_are_bounded_and_resumed(tmp_path, library, method):
+    xp = pytest.importorskip(library)
+    goal, start = xp.asarray(Y.astype(np.float32)), xp.asarray(np.zeros(50, np.float32))
+    options = {"bounds": {"x": (None, 2 * T)}, "method": method, "checkpoint": tmp_path / "fit.npz"}
+    for steps in (1, 400):
+        result = phg.fit(lambda x: 2 * x, (), goal, {"x": start}, steps=steps, **options)
+    assert type(result.params["x"]) is type(start)
+    assert np.asarray(result.params["x"]) == pytest.approx(np.minimum(Y / 2, 2 * T), abs=1e-3)
+
+
 def test_the_callback_can_end_the_fit():
     def callback(step, params, loss):
         if step == 2:

@@ -20,7 +20,7 @@ from pyhalgrad.errors import NotDifferentiableError, ZeroGradientWarning
 from pyhalgrad.tracing.graph import Graph
 from pyhalgrad.tracing.values import lift, traced
 
-from .vectors import Params, add, each, like, plain, size
+from .vectors import Params, add, each, like, plain, size, to_host
 
 # SciPy's rho: a function of the squared residual, in units of the loss's scale, with slope 1 at 0.
 ROBUST_LOSSES: dict[str, Callable[[Any], Any]] = {
@@ -124,7 +124,7 @@ class _Product:
     def __call__(self, vector: Params) -> Params:
         for name, slot in self._slots.items():
             slot.data = vector[name]
-        return dict(zip(self.params, map(plain, self._graph.run()), strict=True))
+        return _ordered(dict(zip(self.params, self._graph.run(), strict=True)), self.params)
 
 
 def sampled_diagonal(objective: Objective, params: Params, seeds: range) -> tuple[Params]:
@@ -165,4 +165,8 @@ def _noise(
 
 
 def _ordered(values: Params, params: Params) -> Params:
-    return {name: plain(values[name]) for name in params}
+    """`values` in the order and the form of `params`: NumPy's stay so, whatever the images are."""
+    return {
+        name: to_host(values[name]) if isinstance(x, np.ndarray) else plain(values[name])
+        for name, x in params.items()
+    }

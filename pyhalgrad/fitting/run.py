@@ -193,8 +193,8 @@ class Run:
                 point = min(map(self.evaluate, candidates), key=lambda point: point.loss)
                 params, loss = point.params, point.loss
         masks = self.undetermined
-        if masks is None:  # At a perfect fit a zero gradient says nothing.
-            names = sorted(self._without_gradient) if any(self.history) else []
+        if masks is None:  # If the start was perfect, a zero gradient says nothing.
+            names = sorted(self._without_gradient) if converged and any(self.history) else []
             masks = {name: np.ones(np.shape(params[name]), bool) for name in names}
         found: Params = {name: x if x.ndim else True for name, x in masks.items() if x.any()}
         if found:
