@@ -182,7 +182,7 @@ sharded = jax.device_put(image, NamedSharding(mesh, P("rows")))
 np.testing.assert_allclose(filters.vignette(sharded, one), filters.vignette(image, 1.0), 1e-6)
 halves = jax.shard_map(filters.vignette, mesh=mesh, in_specs=(P("rows"), P()), out_specs=P("rows"))
 found = jax.jit(jax.grad(lambda s: halves(sharded, s).sum()))(one)
-expected = jax.grad(lambda s: sum(filters.vignette(x, s).sum() for x in (image[:3], image[3:])))(one)
+expected = jax.grad(lambda s: sum(filters.vignette(x, s).sum() for x in np.split(image, 2)))(one)
 np.testing.assert_allclose(found, expected, 1e-5)
 
 explicit = jax.make_mesh((2,), ("rows",), (jax.sharding.AxisType.Explicit,))

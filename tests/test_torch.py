@@ -184,7 +184,7 @@ def test_the_output_and_a_numpy_argument_may_be_modified_before_backward():
         value_and_grads(lambda *a: ripple(*a).mul_(2), args),
         value_and_grads(lambda *a: formula(*a) * 2, args),
     )
-    image, gains, phase = args
+    image, gains, _ = args
     array = image.detach().numpy().copy()
     value = ripple(array, gains, 0.5)
     array[:] = 0
@@ -287,7 +287,7 @@ def test_compile_with_inductor_as_the_first_use_in_a_process():
         "from pyhalgrad import filters\n"
         "import torch\n"
         "def f(x): return filters.vignette(x, 0.7, channel_axis=1)\n"
-        "x = torch.rand(2, 3, 5, 7).contiguous(memory_format=torch.channels_last).requires_grad_()\n"
+        "x = torch.rand(2, 5, 7, 3).permute(0, 3, 1, 2).requires_grad_()\n"
         "found, expected = torch.compile(f, fullgraph=True)(x), f(x)\n"
         "assert torch.equal(found, expected)\n"
         "assert torch.equal(*(torch.autograd.grad(y, x, x)[0] for y in (found, expected)))"

@@ -8,6 +8,8 @@ import atexit
 import contextlib
 import ctypes
 import json
+import math
+import mmap
 from collections.abc import Sequence
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_void_p
 from functools import cache, lru_cache, partial
@@ -24,6 +26,8 @@ _TARGET = "pyhalgrad"
 _METADATA_EXTENSION = 1
 _ERROR_CODES = {ValueError: 3, MemoryError: 8}  # invalid argument; resource exhausted
 _INTERNAL_ERROR = 13
+_LARGE_RESULT = 4 << 20  # bytes, from which NumPy too asks for huge pages
+_libc = ctypes.CDLL(None)
 
 
 def _struct(**fields: Any) -> Any:
@@ -98,6 +102,13 @@ def _queue(frame: Any) -> Queue:
     return cuda.queue(device, _ask(api.get_stream, _StreamArgs(context=frame.context)).stream or 0)
 
 
+def _use_huge_pages(address: int, size: int) -> None:
+    """XLA's results are often fresh memory, and faulting in small pages can cost a third more."""
+    if size >= _LARGE_RESULT:
+        skipped = -address % mmap.PAGESIZE
+        _libc.madvise(c_void_p(address + skipped), c_size_t(size - skipped), mmap.MADV_HUGEPAGE)
+
+
 def _execute(frame: Any, platform: str) -> None:
     """The one place where XLA's buffers become a kernel's arguments."""
     text = frame.attributes.items[0].contents
@@ -106,6 +117,9 @@ def _execute(frame: Any, platform: str) -> None:
         [item.contents.data for item in buffers.items[: buffers.count]]
         for buffers in (frame.args, frame.results)
     )
+    if platform == "cpu" and hasattr(mmap, "MADV_HUGEPAGE"):
+        for address, (shape, dtype) in zip(results, kernel.program.results, strict=True):
+            _use_huge_pages(address, math.prod(shape) * dtype.itemsize)
     queue = HOST if platform == "cpu" else _queue(frame)
     kernel.launch(kernel.program.inputs(numbers, arrays) + results, queue)
 
