@@ -7,7 +7,7 @@ import scipy.ndimage
 import scipy.signal
 import scipy.special
 from interpreter import interpreted
-from pipelines import define, pointwise, x, y
+from pipelines import define, either, pointwise, x, y  # noqa: F401
 
 import pyhalgrad as phg
 
@@ -385,17 +385,9 @@ def cosines_scanned(n):
     return phg.operator(define(f[x, n], x), inputs=[a])
 
 
-@pytest.mark.parametrize(
-    ("form", "n"),
-    [
-        (cosines_traced, 21),
-        (cosines_scanned, 21),
-        (cosines_scanned, 401),
-        (cosines_unrolled, 401),
-        pytest.param(cosines_unrolled, 21, marks=pytest.mark.slow),
-        pytest.param(cosines_traced, 401, marks=pytest.mark.slow),
-    ],
-)
+@pytest.mark.usefixtures("either")
+@pytest.mark.parametrize("n", COSINES)
+@pytest.mark.parametrize("form", [cosines_traced, cosines_unrolled, cosines_scanned])
 def test_a_long_chain_keeps_nine_digits(form, n):
     chain, (slope, curvature) = form(n), COSINES[n]
 
