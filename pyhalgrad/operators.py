@@ -115,7 +115,7 @@ class Operator:
         if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
             from .frameworks.torch_compile import call_operator
 
-            return call_operator(self._key, args, named, channel_axis)
+            return call_operator(self, args, named, channel_axis)
         values = self._bind(args, named)
         channel_axis = self._channel_axis if channel_axis is None else channel_axis
         signature = self._signature(values, channel_axis)

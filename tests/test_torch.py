@@ -282,6 +282,12 @@ def test_compile_does_not_start_again_for_each_python_number():
         close(compiled(image, gains, phase), formula(image, gains, phase) + 1)
 
 
+def test_compile_leaves_a_call_on_numpy_arrays_as_it_is():
+    image, gains, _ = ripple_arguments()
+    found = torch.compile(lambda *a: ripple(*a, 0.5), backend="aot_eager")(image, gains)
+    assert isinstance(found, np.ndarray) and np.array_equal(found, ripple(image, gains, 0.5))
+
+
 def test_compile_with_inductor_as_the_first_use_in_a_process():
     code = (
         "from pyhalgrad import filters\n"

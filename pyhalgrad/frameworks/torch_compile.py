@@ -49,9 +49,18 @@ def dispatch(program: Program, numbers: Sequence[float], tensors: Sequence[Tenso
     return _run(program.publish(), list(numbers), list(tensors))
 
 
+def call_operator(
+    operator: Operator, args: tuple, named: dict[str, Any], channel_axis: int | None
+) -> Any:
+    """Dynamo traces this in place of the operator's own call."""
+    if any(isinstance(value, Tensor) for value in (*args, *named.values())):
+        return _call_in_graph(operator._key, args, named, channel_axis)
+    return call_uncompiled(operator, args, {**named, "channel_axis": channel_axis})
+
+
 @torch.compiler.allow_in_graph
-def call_operator(key: str, args: tuple, named: dict[str, Any], channel_axis: int | None) -> Any:
-    """An operator's call. Dynamo leaves it alone, and the back end runs it on fake tensors."""
+def _call_in_graph(key: str, args: tuple, named: dict[str, Any], channel_axis: int | None) -> Any:
+    """Dynamo leaves this alone, and the back end runs it on fake tensors."""
     operator: Operator = live_operators[key]
     given = operator._bind(args, named)
     values = {name: _stand_in(value, name) for name, value in given.items()}
@@ -69,7 +78,7 @@ def call_operator(key: str, args: tuple, named: dict[str, Any], channel_axis: in
     )
     for shape, wanted in zip(shapes, assumed, strict=True):
         for size, other in zip(shape, wanted, strict=True):
-            bool(size == other)
+            bool(size == other)  # Asking is what adds the guard.
     found = bound.run([x.data for x in graph.leaves])
     return tuple(found) if isinstance(results, tuple) else found[0]
 
