@@ -5,6 +5,7 @@ ours before it is timed.
 """
 
 import argparse
+import functools
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -17,7 +18,7 @@ from apps.adbench import bundle, gmm, hand, lstm
 
 from . import adbench_peers as peers
 
-PEERS = ("torch", "torch.compile", "jax.jit")
+PEERS = ("torch", "jax.jit")
 
 
 def hand_problem(folder: Path, count: int = 1000) -> hand.Problem:
@@ -60,8 +61,6 @@ def peer_call(peer: str, prepare: Callable[..., Any], problem: Any) -> Callable[
     if peer == "jax.jit":
         jitted = framework.func.jit(run)
         return lambda: framework.func.block_until_ready(jitted(*args))
-    if peer == "torch.compile":
-        run = framework.xp.compile(run)
     return lambda: run(*args)
 
 
@@ -85,12 +84,11 @@ def main() -> None:
         problem = load(args.folder)
         ours = differentiate(problem)
         calls = {}
-        # torch.compile would unroll the LSTM's 2,046 steps into one graph.
-        for peer in (p for p in args.peers if (name, p) != ("lstm", "torch.compile")):
+        for peer in args.peers:
             calls[peer] = peer_call(peer, prepare, problem)
             for theirs, expected in zip(calls[peer](), ours, strict=True):
                 np.testing.assert_allclose(np.asarray(theirs), expected, rtol=1e-8, atol=1e-8)
-        our_ms = median_ms(lambda: differentiate(problem))  # noqa: B023
+        our_ms = median_ms(functools.partial(differentiate, problem))
         row = f"{name:5} pyhalgrad {our_ms:8.2f} ms"
         for peer, call in calls.items():
             ms = median_ms(call)

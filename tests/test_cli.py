@@ -35,6 +35,15 @@ class Tint:
     def generate(self):
         self.output[x, y, c] = self.image[x, y, c] * hl.select(c == 0, self.gain, 1.0)
 
+@hl.generator(name="shift")
+class Shift:
+    by = hl.GeneratorParam(1)
+    image = hl.InputBuffer(hl.Float(32), 3)
+    output = hl.OutputBuffer(hl.Float(32), 3)
+
+    def generate(self):
+        self.output[x, y, c] = self.image[(x + self.by) % self.image.width(), y, c]
+
 @hl.generator(name="dim")
 class Dim:
     image = hl.InputBuffer(hl.UInt(16), 2)
@@ -92,6 +101,14 @@ def test_the_module_runs_and_names_the_cmake_folder():
     command = [sys.executable, "-m", "pyhalgrad", "--cmake-dir"]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert Path(printed.strip()).parts[-2:] == ("pyhalgrad", "cmake")
+
+
+def test_the_documented_session_recovers_its_settings(run):
+    page = (Path(__file__).parents[1] / "docs" / "command-line.md").read_text()
+    phg.imwrite("photo.png", PHOTO)
+    for line in page.split("```sh\n")[1].split("```")[0].splitlines():
+        run(line.removeprefix("pyhalgrad"))
+    np.testing.assert_allclose(phg.imread("again.png"), phg.imread("retouched.png"), atol=0.004)
 
 
 def test_list_names_every_filter_and_describes_one(run):
@@ -275,6 +292,11 @@ def test_a_users_generator_sees_channels_last_files_as_x_y_c(run):
     run("fit", "my filters.py:Tint", "in.png", "target.tif", "gain=1", "--out", "fit")
     saved = json.loads(Path("fit/params.json").read_text())
     assert (saved["filter"], saved["params"]) == ("tint", {"gain": pytest.approx(0.5, abs=1e-3)})
+
+
+def test_a_generator_param_is_set_like_any_other(run):
+    run("apply", "my filters.py:shift", "in.png", "out.png", "by=7")
+    np.testing.assert_array_equal(Image.open("out.png"), np.roll(PHOTO, -7, axis=1))
 
 
 def test_a_grey_uint16_generator_filters_each_channel_and_relaxes(run, refuse):
