@@ -3,19 +3,21 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from ..ir.bounds import as_clamp, demand
 from ..ir.expr import MEMORY, ZERO, Expr, const, free_variables, rvar, var, variables
 from ..ir.func import Box, Func, Kind, Range, Write, define, extent, fold, reduce
 from ..ir.nominal import is_long, nominal_volume
-from ..ir.simplify import apply, cast, clamp, maximum, minimum, mux, operands, total
+from ..ir.simplify import apply, cast, clamp, maximum, minimum, mux, operands, rebuild, total
 from ..ir.types import F32, F64, I32, Op
 from ..ir.walk import (
     Transformer,
     funcs,
     inlined,
     is_gather,
+    nodes,
     outline,
     producers,
     reads_of,
@@ -25,6 +27,7 @@ from .costs import Machine, arithmetic
 
 PACKED = "packed"  # a map's attr: its short dimension 0 is innermost in storage, and unrolled
 _MOST_PACKED = 16
+_LINEAR = (Op.ADD, Op.SUB, Op.MUL, Op.NEG, Op.SCRUB)
 _MOST_TASKS = 64
 _TASK_WORK = 16384  # elements that make a task worth starting
 
@@ -98,10 +101,20 @@ def prepare_folds(outputs: Sequence[tuple[Func, Box]], machine: Machine) -> Redu
         writes = [Write((*index, var(f.rank)), values) for index, values in f.writes]
         partial = fold(f"{f.name}_partial", f.attr, f.domain, writes)
         tasks[partial] = count
-        element = partial[(*variables(f.rank), rvar(0))]
-        if f.type == F32 and f.attr is Op.ADD and not any(map(is_long, box)):
-            element = cast(F64, element)
-        whole = reduce(f.name, f.attr, f.rank, [(ZERO, count - 1)], element).here
+
+        def summed(index: Sequence[Expr]) -> Expr:
+            element = partial[(*index, rvar(0))]
+            if f.type == F32 and f.attr is Op.ADD and not any(map(is_long, box)):
+                element = cast(F64, element)
+            rank = len(free_variables(*index))
+            return reduce(f.name, f.attr, rank, [(ZERO, count - 1)], element)[variables(rank)]
+
+        # Packed channels part again, so that their sums can share the vectors that they load.
+        last = variables(f.rank)[-1:]
+        is_packed = f.scatters and (lane_of(f, box),) == last and any(map(is_long, box))
+        channels = range(box[-1][1].attr + 1) if is_packed else ()
+        parts = [summed((*variables(f.rank - 1), const(k))) for k in channels]
+        whole = mux(last[0], parts) if parts else summed(variables(f.rank))
         return define(f.name, f.rank, apply(f.attr, f.values[0], cast(f.type, whole)))
 
     transformer = Transformer(on_func=on_func)
@@ -185,6 +198,16 @@ def lane_of(f: Func, box: Sequence[Range]) -> Expr | None:
     return None
 
 
+@lru_cache(maxsize=1024)
+def _across(k: Expr, options: tuple[Expr, ...]) -> Expr:
+    """`options[k]`, with the selection pushed down to where the options differ."""
+    first = options[0]
+    if len(set(options)) > 1 and first.op in _LINEAR and all(e.op is first.op for e in options):
+        columns = zip(*(e.args for e in options), strict=True)
+        return rebuild(first, tuple(_across(k, column) for column in columns))
+    return mux(k, options)
+
+
 def pack_scatters(outputs: Sequence[Func]) -> list[Func]:
     """Scatters that write to the same places, as channels do, become one with a dimension more."""
     siblings: dict[object, list[Func]] = {}
@@ -207,7 +230,7 @@ def pack_scatters(outputs: Sequence[Func]) -> list[Func]:
         members = [g.map_exprs(transformer.expr) for g in group]
         k = var(f.rank)
         writes = [
-            Write((*alike[0].index, k), (mux(k, [w.values[0] for w in alike]),))
+            Write((*alike[0].index, k), (_across(k, tuple(w.values[0] for w in alike)),))
             for alike in zip(*(g.writes for g in members), strict=True)
         ]
         packed = fold(members[0].name, Op.ADD, f.domain, writes)
@@ -217,13 +240,32 @@ def pack_scatters(outputs: Sequence[Func]) -> list[Func]:
     return list(map(transformer.func, outputs))
 
 
+def _by_pixel(e: Expr) -> tuple[Expr, dict[Expr, Expr]]:
+    """Where `e` uses a cell `x` and a place `r` in it only as `k * x + r`, call that `x`."""
+    back: dict[Expr, Expr] = {}
+    for terms, _ in [n.terms for n in nodes([e]) if n.terms]:
+        cells = [v for v, k in terms.items() if v.op is Op.VAR and k > 1 and v not in back]
+        places = [v for v, k in terms.items() if v.op is Op.RVAR and k == 1]
+        if len(cells) == len(places) == 1:
+            [x], [r] = cells, places
+            flat = substitute(e, {r: r - x * terms[x]})
+            if flat.mask & r.mask and not flat.mask & x.mask:
+                e, back[x] = substitute(flat, {r: x}), x * terms[x] + r
+    return e, back
+
+
 def _with_plain_writes(f: Func, long: Sequence[Expr], lane: Expr | None, lanes: int) -> Func:
     """A scatter runs one place at a time, so let vectorised stages work out what it writes."""
 
     def plain(e: Expr, what: str) -> Expr:
-        if lane is not None and what == "value" and e.mask & lane.mask:
-            return outline(f"{f.name}_{what}", e, PACKED, [lane, *long])
-        return outline(f"{f.name}_{what}", e, first=long) if arithmetic([e], lanes) > 2 else e
+        is_packed = lane is not None and what == "value" and bool(e.mask & lane.mask)
+        if not is_packed and arithmetic([e], lanes) <= 2:
+            return e
+        e, back = _by_pixel(e)
+        first = [lane, *long] if lane is not None and is_packed else long
+        return substitute(
+            outline(f"{f.name}_{what}", e, PACKED if is_packed else None, first), back
+        )
 
     def place(e: Expr) -> Expr:
         parts = as_clamp(e)
@@ -231,5 +273,19 @@ def _with_plain_writes(f: Func, long: Sequence[Expr], lane: Expr | None, lanes: 
             return e
         return clamp(plain(parts[0], "index"), parts[1], parts[2])
 
-    writes = (Write(tuple(map(place, w.index)), (plain(w.values[0], "value"),)) for w in f.writes)
+    # The corners of an interpolation scale one vector by different weights. Storing the vector and
+    # the weights takes a fraction of the room that their products would.
+    values = [write.values[0] for write in f.writes]
+    common = set.intersection(*(set(nodes([v])) for v in values))
+
+    @cache
+    def factored(e: Expr) -> Expr:
+        if lane is None or not e.mask & lane.mask or e in common or e.op not in _LINEAR:
+            return plain(e, "value")
+        return rebuild(e, tuple(map(factored, e.args)))
+
+    writes = (
+        Write(tuple(map(place, write.index)), (factored(value),))
+        for write, value in zip(f.writes, values, strict=True)
+    )
     return f.replace(writes=tuple(writes))

@@ -22,8 +22,9 @@ from .folds import PACKED, lane_of, margins
 from .stages import Kernel, Result, Span, Stage
 
 # Halide's compile time grows faster than linearly, so neither stages nor kernels may grow large.
-_STAGE_SIZE, _KERNEL_SIZE, _KERNEL_STAGES = 700, 2200, 24
+_STAGE_SIZE, _KERNEL_SIZE, _KERNEL_STAGES = 700, 2200, 32
 _TUPLE = {Kind.MAP: 32, Kind.FOLD: 12}  # Funcs in one stage
+_TAPS = 36
 _WINDOW = 16  # a Func with more values than this for each pixel is stored only for a large gain
 
 Index = tuple[Expr, ...]
@@ -65,6 +66,13 @@ def _count(spans: Iterable[Span]) -> int:
 
 def _downstream(items: Iterable) -> set:
     return set(postorder(items, lambda item: item.consumers))
+
+
+def _would_crowd(stage: Stage, f: Func) -> bool:
+    """Stencils that share nothing only compete for registers and for the cache in one loop."""
+    taps = len(reads_of(f)) + sum(len(reads_of(g)) for g in stage.funcs)
+    is_related = any(p in producers(g) for g in stage.funcs for p in producers(f))
+    return len(reads_of(f)) > 4 and taps > _TAPS and not is_related
 
 
 class _Placer:
@@ -308,6 +316,7 @@ class _Placer:
             has_room = (
                 stage.size + self._size(f) < _STAGE_SIZE and len(stage.funcs) < _TUPLE[f.kind]
             )
+            has_room &= self.machine.gpu or not _would_crowd(stage, f)
             if has_room and stage not in barred and loops(stage) == loops(new):
                 stage.funcs.append(f)
                 break

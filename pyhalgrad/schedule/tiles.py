@@ -16,10 +16,11 @@ from .costs import Machine
 from .stages import Kernel, Stage
 
 _CACHE = 300_000  # bytes of a core's own cache that a tile can count on
+_SHARED_CACHE = 3_000_000  # and its share of the last level, which is only a little slower
 _TILE = 2000.0  # the cost of starting a tile
 _OVERLAP = 6  # elements of each row that its last vector computes again
-_ROW = 20  # the cost of starting a row
-_STREAM = 300  # and of starting one in memory, before the prefetcher has caught up
+_ROW = 60  # the cost of starting a row
+_STREAM = 500  # and of starting one in memory, before the prefetcher has caught up
 
 
 @dataclass
@@ -72,7 +73,7 @@ def _tile_cost(kernel: Kernel, scales: Sequence[float]) -> float:
         work += stage.work * growth * (1 + _OVERLAP / max([8, *scaled[:1]]))
         work += rows * (_STREAM if stage.is_sink else _ROW)
     spill = math.log2(max(held / _CACHE, 1))
-    return work / math.prod(scales) * (1 + 0.12 * spill + 0.02 * spill**2)
+    return work / math.prod(scales) * (1 + 0.04 * spill + 0.2 * max(held / _SHARED_CACHE - 1, 0))
 
 
 def choose_tile(kernel: Kernel, machine: Machine) -> list[int]:
