@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 from skimage import data, transform
@@ -30,6 +31,10 @@ HIDDEN = 2.0  # A point is hidden behind a surface whose disparity is greater by
 CROSS = np.cross(np.eye(3)[:, None], np.eye(3)).transpose(2, 1, 0).astype(np.float32)
 
 
+def single(values: ArrayLike) -> np.ndarray:
+    return np.asarray(values, np.float32)
+
+
 @dataclass(frozen=True)
 class Views:
     images: np.ndarray  # (2, C, H, W) float32
@@ -38,7 +43,7 @@ class Views:
     def halved(self) -> "Views":
         height, width = (n // 2 for n in self.images.shape[2:])
         blocks = self.images[..., : 2 * height, : 2 * width].reshape(2, -1, height, 2, width, 2)
-        return Views(blocks.mean(axis=(3, 5)), self.cameras / 2 - np.float32([0, 0, 0.25, 0.25]))
+        return Views(blocks.mean(axis=(3, 5)), self.cameras / 2 - single([0, 0, 0.25, 0.25]))
 
 
 @dataclass(frozen=True)
@@ -165,7 +170,7 @@ def render(height: int, width: int, pose: np.ndarray) -> tuple[Views, np.ndarray
         at = np.moveaxis(at, 2, 0)
         images.append([ndimage.map_coordinates(plane, at, mode="reflect") for plane in planes])
     noisy = np.random.default_rng(0).normal(images, 1 / 255).astype(np.float32)
-    cameras = np.float32([[focal, focal, *centre]] * 2)
+    cameras = single([[focal, focal, *centre]] * 2)
     return Views(noisy, cameras), depth(rays[..., 0], rays[..., 1])
 
 
@@ -204,7 +209,7 @@ def motorcycle(rows: slice = slice(None), count: int = 6) -> tuple[dict[str, flo
     left, right, truth = (array[rows] for array in data.stereo_motorcycle())
     focal, cx, cy, cx_offset, baseline = 994.978, 311.193, 254.877, 31.086, 0.193001
     cameras = [[focal, focal, cx + offset, cy - (rows.start or 0)] for offset in (0, cx_offset)]
-    images = np.moveaxis(np.float32([left, right]) / 255, 3, 1).copy()
+    images = np.moveaxis(single([left, right]) / 255, 3, 1).copy()
 
     matcher = cv2.StereoSGBM.create(0, 80, 5, P1=600, P2=2400)
     mirrored = matcher.compute(right[:, ::-1], left[:, ::-1])
@@ -213,11 +218,11 @@ def motorcycle(rows: slice = slice(None), count: int = 6) -> tuple[dict[str, flo
     for i, disparity in enumerate(matches):
         # A pixel with no match starts from the nearest one in its row.
         _, nearest = ndimage.distance_transform_edt(disparity <= 0, (1e3, 1), return_indices=True)
-        found[MAPS[i]] = np.float32((disparity[tuple(nearest)] + cx_offset) / (focal * baseline))
+        found[MAPS[i]] = single((disparity[tuple(nearest)] + cx_offset) / (focal * baseline))
         found[f"tilt_{i}"] = np.zeros((2, *disparity.shape), np.float32)
-    pose = {"pose": np.float32([0, 0, 0, -baseline, 0, 0])}
+    pose = {"pose": single([0, 0, 0, -baseline, 0, 0])}
     weights = Weights(smoothness=0.15, edge=0.05, patches=0.1)
-    found = refine(Views(images, np.float32(cameras)), found, pose, weights, count, 20)
+    found = refine(Views(images, single(cameras)), found, pose, weights, count, 20)
 
     refined = found["nearness_0"] * focal * baseline - cx_offset
     covered = (matches[0] > 0) & np.isfinite(truth)
@@ -258,13 +263,14 @@ def main(argv: list[str] | None = None) -> dict[str, float]:
     )
     parser.add_argument("--out", type=Path, default=Path("out"), help="folder for the figure")
     args = parser.parse_args(argv)
-    pose = np.float32(args.pose)
+    pose = single(args.pose)
     if min(args.size) < 8 or not (np.isfinite(pose).all() and pose[:3].any() and pose[3:].any()):
         parser.error("--size must be at least 8 by 8, and --pose must both turn and move")
     args.out.mkdir(parents=True, exist_ok=True)
 
+    height, width = args.size
     began = time.perf_counter()
-    scores, panels = motorcycle() if args.scene == "motorcycle" else synthetic(*args.size, pose)
+    scores, panels = motorcycle() if args.scene == "motorcycle" else synthetic(height, width, pose)
     scores["seconds"] = time.perf_counter() - began
     for name, value in scores.items():
         print(f"{name:32} {value:.3f}")

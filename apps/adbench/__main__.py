@@ -21,7 +21,7 @@ def results(objective: str, folder: Path) -> dict[str, list[np.ndarray]]:
         errors, penalties, *blocks = bundle.differentiate(bundle.read(folder / "ba/test.txt"))
         return {"reproj_err": [errors], "weight_err": [penalties], "J_values": blocks}
     if objective == "hand":
-        found = {}
+        found: dict[str, list[np.ndarray]] = {}
         for kind, name in (("simple", "test.txt"), ("complicated", "hand_complicated.txt")):
             problem = hand.read(folder / "hand" / name, complicated=kind == "complicated")
             distances, jacobian = hand.differentiate(problem)

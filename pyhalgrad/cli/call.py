@@ -109,7 +109,8 @@ class Call:
     def _run(self, values: dict[str, Any]) -> Any:
         arguments = {}
         for name, parameter in self.filter.operator.parameters.items():
-            value, dtype = values.get(name), np.dtype(parameter.dtype)
+            value: Any = values.get(name)
+            dtype: Any = np.dtype(parameter.dtype)
             if dtype.kind in "iu" and self.is_image(name):
                 value = value * np.iinfo(dtype).max if self.relax else images.convert(value, dtype)
             arguments[name] = value
