@@ -73,7 +73,7 @@ def retouch(photo: np.ndarray) -> np.ndarray:
     grey = photo.mean(2, keepdims=True)
     surround = ndimage.gaussian_filter(grey, (len(photo) / 16, photo.shape[1] / 16, 0))
     lifted = (grey + 1.3 * (photo - grey)).clip(0, 1) ** (0.5 + 0.8 * surround)
-    return (lifted * np.float32([1.05, 1, 0.9])).clip(0, 1)
+    return (lifted * np.array([1.05, 1, 0.9], np.float32)).clip(0, 1)
 
 
 def pair(photo: np.ndarray) -> Tensor:

@@ -98,7 +98,7 @@ def main() -> None:
     for name in options.operators or CASES:
         f = getattr(filters, name)
         args = [x if isinstance(x, float) else rng.random(x, np.float32) for x in CASES[name]]
-        cotangent = rng.random(args[0].shape, np.float32)
+        cotangent = rng.random((SIDE, SIDE, 3), np.float32)
         for kind, calls in (
             ("forward", forward_calls(f, args)),
             ("vjp", vjp_calls(f, args, cotangent)),

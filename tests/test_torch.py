@@ -4,6 +4,7 @@ import subprocess
 import sys
 import weakref
 
+import halide as hl
 import numpy as np
 import pytest
 from framework_cases import picture, ripple, ripple_arguments, ripple_in, three
@@ -254,6 +255,13 @@ def test_half_precision_is_computed_in_float32(dtype):
     expected, wide = value_and_grads(formula, [x.float() for x in halves])
     close(value, expected)
     close(gradients, [g.to(dtype) for g in wide])
+
+
+def test_a_gradient_lost_to_rounding_is_reported():
+    values, x, steps = hl.ImageParam(hl.Float(32), 1, "values"), hl.Var(), hl.Func("steps")
+    steps[x] = hl.floor(values[x])
+    with pytest.warns(phg.ZeroGradientWarning, match="'values'"):
+        phg.operator(steps, inputs=[values])(torch.ones(3, requires_grad=True)).sum().backward()
 
 
 def test_inference_mode():

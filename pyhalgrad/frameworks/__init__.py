@@ -9,7 +9,6 @@ Each has a module here, with these functions:
 
 import importlib
 from collections.abc import Hashable, Sequence
-from functools import cache
 from types import ModuleType
 from typing import Any
 
@@ -21,13 +20,15 @@ from ..tracing.values import Traced, leaf
 from .program import program_of
 
 _MODULES = {"torch": "in_torch", "jax": "in_jax", "jaxlib": "in_jax", "cupy": "in_cupy"}
+_by_type: dict[type, ModuleType] = {}
 
 
-@cache
-def _framework(kind: type) -> ModuleType:
-    packages = (base.__module__.partition(".")[0] for base in kind.__mro__)
-    name = next(_MODULES[package] for package in packages if package in _MODULES)
-    return importlib.import_module(f"{__name__}.{name}")
+def _framework(array: Any) -> ModuleType:
+    if (kind := type(array)) not in _by_type:
+        packages = (base.__module__.partition(".")[0] for base in kind.__mro__)
+        name = next(_MODULES[package] for package in packages if package in _MODULES)
+        _by_type[kind] = importlib.import_module(f"{__name__}.{name}")
+    return _by_type[kind]
 
 
 def _is_own(data: Any) -> bool:
@@ -35,7 +36,7 @@ def _is_own(data: Any) -> bool:
 
 
 def lift(value: Any, name: str) -> Traced:
-    shape, dtype = _framework(type(value)).describe(value, name)
+    shape, dtype = _framework(value).describe(value, name)
     if dtype is None or dtype.kind not in "fiub":
         raise TypeError(f"{name} must be an array of real numbers, not of {value.dtype}")
     if 0 in shape:
@@ -47,7 +48,7 @@ def lift(value: Any, name: str) -> Traced:
 
 def signature(value: Any, name: str) -> Hashable:
     """All that a graph's structure and shapes can depend on."""
-    framework = _framework(type(value))
+    framework = _framework(value)
     return framework, framework.describe(value, name)
 
 
@@ -56,9 +57,9 @@ class ForeignCall:
 
     def __init__(self, graph: Graph) -> None:
         first, *others = (x for x in graph.leaves if not _is_own(x.data))
-        self.framework = _framework(type(first.data))
+        self.framework = _framework(first.data)
         for x in others:
-            if (other := _framework(type(x.data))) is not self.framework:
+            if (other := _framework(x.data)) is not self.framework:
                 raise TypeError(
                     f"{x.label} is {other.NOUN}, but {first.label} is {self.framework.NOUN}; one "
                     "call takes arrays of one framework"
@@ -75,6 +76,6 @@ def snapshot(leaves: Sequence[Traced]) -> None:
     """Make the leaves hold copies, which changing a primal in place does not reach."""
     for x in leaves:
         if not _is_own(x.data):
-            x.data = _framework(type(x.data)).copied(x.data)
+            x.data = _framework(x.data).copied(x.data)
         elif isinstance(x.data, np.ndarray):
             x.data = buffers.copied(x.data)

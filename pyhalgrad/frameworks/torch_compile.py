@@ -38,7 +38,7 @@ def _keep(ctx: Any, inputs: tuple, output: list[Tensor]) -> None:
 def _backward(ctx: Any, cotangents: list[Tensor]) -> tuple:
     tensors, needed = ctx.saved_tensors, ctx.needs_input_grad
     # To PyTorch, an empty list is a list of tensors, whose gradients are a list too.
-    of_numbers = [] if isinstance(needed[1], list) else None
+    of_numbers: list | None = [] if isinstance(needed[1], list) else None
     return None, of_numbers, in_torch.gradients(ctx.job, tensors, needed[2], cotangents)
 
 
