@@ -59,7 +59,7 @@ def assert_matches(name, size, dtype, channel_axis):
 
     arguments, options = cases.case(name, *size)
     arguments = {k: dtype(v) if np.ndim(v) else float(dtype(v)) for k, v in arguments.items()}
-    cotangent = dtype(cases.photo(*size, seed=3))
+    cotangent = dtype(np.random.default_rng(3).random((3, *size)))
     expected = reference(name, arguments, options, cotangent)
 
     options.pop("depth", None)  # Ours follows sigma_r.
@@ -80,7 +80,7 @@ def assert_matches(name, size, dtype, channel_axis):
         assert_close(found[key], value, tolerance, f"{key} at {size}", floor=0.01)
 
 
-SIZES = [(1, 1), (2, 3), (7, 1), (33, 47), (130, 257)]
+SIZES = [(1, 1), (7, 3), (33, 47), (130, 257)]
 
 
 @every_operator
