@@ -236,10 +236,11 @@ class Operator:
         wanted = self._shape
         if callable(wanted):
             wanted = wanted(*(arguments.known(values[key]) for key in self._positional))
+        results = None if wanted is None else _shapes(wanted, len(source.outputs))
+        found, fixed_extents = list(shapes.values()), template.fixed_extents
         return plain_geometry(
-            source.inputs, list(shapes.values()), source.outputs, template.fixed_extents, channel_axis,
-            None if wanted is None else _shapes(wanted, len(source.outputs)),
-        )  # fmt: skip
+            source.inputs, found, source.outputs, fixed_extents, channel_axis, results
+        )
 
 
 def _shapes(shape: Any, count: int) -> list[Shape]:

@@ -250,7 +250,8 @@ def _add_plain_output(
     layout = plain_layout(rank)
     if shape is not None:
         shape = shape[1:] if g.batch and len(shape) > rank else shape
-        if len(shape) != rank or min(shape, default=1) < 1:
+        is_image = rank == 3 and channel_axis is not None
+        if len(shape) not in (rank, rank - is_image) or min(shape, default=1) < 1:
             raise ValueError(
                 f"`shape` must give '{port.name}' {rank} positive extents, not {shape}"
             )
@@ -258,7 +259,7 @@ def _add_plain_output(
             layout = image_layout(
                 port.name, shape, channel_axis - (channel_axis > 0 and g.batch is not None)
             )
-        extents = [shape[axis or 0] for axis in layout.axes]
+        extents = [1 if axis is None else shape[axis] for axis in layout.axes]
     elif like is None and len(fixed) < rank:
         raise ValueError(
             f"no input has {rank} dimensions, as '{port.name}' does, so pass its `shape`"

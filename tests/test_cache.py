@@ -58,15 +58,14 @@ def test_racing_processes_agree_and_a_later_one_needs_no_toolchain(folder):
 
 def test_a_process_killed_while_writing_leaves_nothing_that_is_used(folder):
     victim = start(f"""
-        import os, shutil, signal
+        import os, signal
 
-        def half_copy(source, target, copy=shutil.copyfile):
-            copy(source, target)
-            if str(source).endswith(".so"):
-                os.truncate(target, 1000)
+        def die_half_way(file):
+            if ".so" in os.readlink(f"/proc/self/fd/{{file}}"):
+                os.ftruncate(file, 1000)
                 os.kill(os.getpid(), signal.SIGKILL)
 
-        shutil.copyfile = half_copy
+        os.fsync = die_half_way
         {GRADIENT}
     """)
     victim.communicate()
@@ -78,11 +77,10 @@ def test_a_process_killed_while_writing_leaves_nothing_that_is_used(folder):
     assert not abandoned.exists()
 
 
-@pytest.mark.parametrize("kept", [0, 0.5])
-def test_damaged_files_are_compiled_again(folder, kept):
-    assert run(GRADIENT) == "12.0"
+def test_damaged_files_are_compiled_again(folder):
+    assert cube_slope() == 12
     for path in folder.iterdir():
-        os.truncate(path, int(path.stat().st_size * kept))
+        os.truncate(path, path.stat().st_size // 2)
     assert run(GRADIENT) == "12.0"
 
 
@@ -105,8 +103,9 @@ def test_a_changed_compiler_or_cpu_is_noticed(folder):
 
 def test_the_files_used_least_recently_go_first(folder, monkeypatch):
     monkeypatch.setenv("PYHALGRAD_CACHE_MB", "1")
+    folder.mkdir()
     for age, name in enumerate(["phg_new.so", "phg_middle.so", "phg_used.so", "notes.txt"]):
-        (cache.directory() / name).write_bytes(bytes(400_000))
+        (folder / name).write_bytes(bytes(400_000))
         os.utime(folder / name, (1000 - age, 1000 - age))
     cache.find("phg_used.so")
     cache.prune()

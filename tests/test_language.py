@@ -69,6 +69,8 @@ for name, index in {
     "transposed": lambda i, j: (j, i % H),
     "diagonal": lambda i, j: (j, j),
     "sheared": lambda i, j: ((i + j) // 2, j),
+    "mosaic": lambda i, j: (i ^ 1, j & -2),
+    "shifted": lambda i, j: (i >> j % 3, j),
     "quadratic": lambda i, j: (i * i % W, 3 + 0 * j),
 }.items():
     formula(
@@ -105,6 +107,11 @@ def histogram(a, b, p):
     r = hl.RDom([(0, W), (0, H)])
     place = hl.clamp(hl.i32(a[r.x, r.y] * W), 0, W - 1), 1
     return updated(p, lambda f: (place, f[place] + b[r.x, r.y]))
+
+
+@case("data", lambda a, b, p: a * b[1, np.hypot(COLUMNS - 4, ROWS - 3).astype(int)])
+def radial_table(a, b, p):
+    return define(a[x, y] * b[hl.i32(hl.hypot(hl.f32(x - 4), hl.f32(y - 3)) + 1 / 64), 1])
 
 
 def last_write_wins(a, b, p):

@@ -1,4 +1,4 @@
-"""Threads, forks, exhausted memory, long runs, and values that could take an index out of bounds."""
+"""Threads, forks, exhausted memory, long runs, and values that could send an index astray."""
 
 import os
 import shutil

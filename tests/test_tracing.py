@@ -258,5 +258,5 @@ def test_what_cannot_be_traced_says_what_to_use(f, advice):
 def test_bad_shapes_and_indices_fail_as_in_numpy():
     with pytest.raises(ValueError, match="broadcast"):
         phg.jit(lambda a: a + a.T)(A)
-    with pytest.raises(IndexError, match="6.*axis 0"):
+    with pytest.raises(IndexError, match=r"6.*axis 0"):
         phg.jit(lambda a: a[6])(A)

@@ -240,6 +240,17 @@ def test_a_custom_rule_serves_both_modes_and_higher_orders(kind):
 
 
 @front_end
+@pytest.mark.parametrize("wrap", ON_BOTH.values(), ids=ON_BOTH)
+def test_a_custom_function_keeps_its_slope_in_what_it_closes_over(wrap):
+    def formula(a, b):
+        f = phg.custom_jvp(lambda v: v * b)
+        f.defjvp(lambda p, t: (f(*p), 3 * t[0]))
+        return f(a)
+
+    close(slopes(wrap(formula), V, U), [3 + 0 * V, V])
+
+
+@front_end
 def test_a_custom_rule_may_move_elements_and_call_operators():
     sharp = phg.custom_jvp(lambda a, s: a * s)
     sharp.defjvp(lambda p, t: (sharp(*p), filters.gaussian_blur(t[0][::-1], p[1]) + t[1]))

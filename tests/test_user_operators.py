@@ -79,6 +79,15 @@ def test_axes_are_reversed_unless_channel_axis_is_given():
 
 
 @front_end
+def test_a_shape_is_given_in_the_images_own_layout():
+    cropped = phg.operator(Ramp, channel_axis=-1, shape=lambda a, _: a[..., :3, :5, :].shape)
+    np.testing.assert_allclose(cropped(IMAGE, 2), ramp(IMAGE, 2)[:3, :5], 1e-6)
+    np.testing.assert_allclose(cropped(IMAGE[None], 2)[0], ramp(IMAGE, 2)[:3, :5], 1e-6)
+    grey = phg.operator(Ramp, channel_axis=-1, shape=(3, 5))
+    np.testing.assert_allclose(grey(IMAGE[..., 0], 2), ramp(IMAGE, 2)[:3, :5, 0], 1e-6)
+
+
+@front_end
 def test_generator_parameters_and_the_signature():
     cubed = phg.operator(Ramp, power=3, channel_axis=-1)
     np.testing.assert_allclose(cubed(IMAGE, 1), ramp(IMAGE**3, 1), 1e-6)

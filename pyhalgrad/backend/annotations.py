@@ -25,19 +25,22 @@ def with_rule(f: Callable, rule: Callable | None, args: Sequence[Any]) -> Any:
     """A rule is linear, so calling it on each unit tangent gives its slopes."""
     args = tuple(as_expr(x) if is_expr(x) else x for x in args)
     moving = [i for i, x in enumerate(args) if is_expr(x) and x.type().is_float()]
-    result = f(*args)
+    # The value keeps a slope of its own only in what `f` closes over.
+    result = f(*(with_slopes(x, []) if i in moving else x for i, x in enumerate(args)))
     is_tuple = isinstance(result, tuple)
-    values = result if is_tuple else (result,)
-    if rule is None:
-        ruled = [hl.memoize_tag(v, NO_RULE_TAG, *(args[i] for i in moving)) for v in values]
-        return tuple(ruled) if is_tuple else ruled[0]
+    values = [as_expr(v) for v in (result if is_tuple else (result,))]
     columns = []
     for i in moving:
         unit = tuple(hl.cast(args[i].type(), int(i == j)) for j in range(len(args)))
-        tangent = rule(args, unit)[1]
-        columns.append(tangent if is_tuple else (tangent,))
-    ruled = [
-        with_slopes(v, [(args[i], column[k]) for i, column in zip(moving, columns, strict=True)])
-        for k, v in enumerate(values)
-    ]
-    return tuple(ruled) if is_tuple else ruled[0]
+        if rule is not None:
+            tangent = rule(args, unit)[1]
+            columns.append(tangent if is_tuple else (tangent,))
+
+    def ruled(k: int) -> hl.Expr:
+        zero, inputs = hl.cast(values[k].type(), 0), [args[i] for i in moving]
+        if rule is None:
+            return values[k] + hl.memoize_tag(zero, NO_RULE_TAG, *inputs)
+        slopes = zip(inputs, (column[k] for column in columns), strict=True)
+        return values[k] + with_slopes(zero, list(slopes))
+
+    return tuple(map(ruled, range(len(values)))) if is_tuple else ruled(0)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from .expr import STATE, ZERO, Expr, const, rvar, var
 from .func import Box, Func, Kind, Range
 from .prove import is_at_most
-from .simplify import apply, cast, maximum, minimum
+from .simplify import apply, cast, maximum, minimum, select
 from .types import ANNOTATIONS, I32, ROUNDINGS, Op
 from .walk import funcs, is_gather, reads_of, state_reads
 
@@ -30,6 +30,20 @@ def _both(op: Op, a: Expr | None, b: Expr | None) -> Expr | None:
 
 def _either(op: Op, a: Expr | None, b: Expr | None) -> Expr | None:
     return b if a is None else a if b is None else apply(op, a, b)
+
+
+def _corners(op: Op, left: Range, right: Range) -> Range:
+    p, q, r, s = (apply(op, u, v) for u in left for v in right)
+    return minimum(minimum(p, q), minimum(r, s)), maximum(maximum(p, q), maximum(r, s))
+
+
+def _bitwise(op: Op, left: Range, right: Range) -> Range:
+    """Without a sign bit, a & b is at most either, and a | b and a ^ b at most their sum."""
+    (a, b), (c, d) = left, right
+    reach = 2 * maximum(maximum(-a, b), maximum(-c, d)) + 1
+    is_plain = (a >= 0) & (c >= 0)
+    top = minimum(b, d) if op is Op.AND else b + d
+    return select(is_plain, 0, -reach), select(is_plain, top, reach)
 
 
 class Intervals:
@@ -91,6 +105,8 @@ class Intervals:
         if op in _CODOMAINS:
             return const(_CODOMAINS[op][0], e.type), const(_CODOMAINS[op][1], e.type)
         a, b = self(e.args[0])
+        if op is Op.SQRT:
+            a = const(0, e.type) if a is None else maximum(a, 0)
         if op in ROUNDINGS or op in _INCREASING:
             ends = (None if a is None else apply(op, a), None if b is None else apply(op, b))
             return ends if op in ROUNDINGS else self._widen(ends)
@@ -105,9 +121,18 @@ class Intervals:
             return _both(op, a, d), _both(op, b, c)
         if op is Op.MOD and c is not None and d is not None and e.type == I32:
             return ZERO, maximum(maximum(d, -c) - 1, 0)
+        if op is Op.MOD and c is not None and d is not None:
+            return minimum(c, 0), maximum(d, 0)
+        if op is Op.MUL and e.args[0] is e.args[1]:
+            return const(0, e.type), None if a is None or b is None else maximum(a * a, b * b)
         if op is Op.MUL or op is Op.DIV:
             return self._scale(e, (a, b), (c, d))
-        return _ANYTHING
+        if a is None or b is None or c is None or d is None:
+            return _ANYTHING
+        if op in (Op.SHIFT_LEFT, Op.SHIFT_RIGHT) and (c is d or c.range[0] >= 0):
+            return _corners(op, (a, b), (minimum(c, 30), minimum(d, 30 + (op is Op.SHIFT_RIGHT))))
+        is_open = op in (Op.AND, Op.OR, Op.XOR) and e.range[1] - e.range[0] > 1 << 30
+        return _bitwise(op, (a, b), (c, d)) if is_open else _ANYTHING
 
     def _values(self, f: Func) -> Interval:
         if f.kind is not Kind.MAP:
@@ -160,8 +185,7 @@ class Intervals:
             return _ANYTHING
         if e.op is Op.DIV and c is not d and not (c.op is Op.CONST and c.attr > 0):
             return _ANYTHING if e.type.is_float else (minimum(a, -b), maximum(-a, b))
-        p, q, r, s = (apply(e.op, u, v) for u in (a, b) for v in (c, d))
-        ends = minimum(minimum(p, q), minimum(r, s)), maximum(maximum(p, q), maximum(r, s))
+        ends = _corners(e.op, (a, b), (c, d))
         return self._widen(ends) if e.op is Op.DIV and e.type.is_float else ends
 
     def _widen(self, ends: Interval) -> Interval:

@@ -84,9 +84,23 @@ def _integer(op: Op, a: Expr, b: Expr) -> Expr | None:
         return node(Op.EQ, BOOL, (ZERO, min(gap, -gap, key=lambda e: e.digest)))
     if (op is Op.DIV or op is Op.MOD) and b.op is Op.CONST and b.attr > 0:
         return _divide(op, a, b.attr)
-    if op in (Op.SHIFT_LEFT, Op.SHIFT_RIGHT) and b.op is Op.CONST and 0 <= b.attr < 16:
+    longest = 31 if a.op is Op.CONST else 16  # A constant bound must not wrap.
+    if op in (Op.SHIFT_LEFT, Op.SHIFT_RIGHT) and b.op is Op.CONST and 0 <= b.attr < longest:
         return a * (1 << b.attr) if op is Op.SHIFT_LEFT else a // (1 << b.attr)
+    if op in (Op.AND, Op.OR, Op.XOR) and (a.op is Op.CONST) != (b.op is Op.CONST):
+        return _masked(op, b, a.attr) if a.op is Op.CONST else _masked(op, a, b.attr)
     return a if op is Op.ABS and a.range[0] >= 0 else None
+
+
+def _masked(op: Op, a: Expr, mask: int) -> Expr | None:
+    """A mask of the lowest bits, as in a mosaic's `x & 1` or `x ^ 1`, is a remainder."""
+    k = abs(mask + (mask >= 0))
+    if k & (k - 1) or k > 256:
+        return None
+    whole, rest = a // k * k, a % k
+    if mask < 0:
+        return whole if op is Op.AND else None
+    return rest if op is Op.AND else whole + (mask if op is Op.OR else mask - rest)
 
 
 def _divide(op: Op, a: Expr, k: int) -> Expr:

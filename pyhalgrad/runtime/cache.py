@@ -18,6 +18,7 @@ import platformdirs
 
 _DEFAULT_MEGABYTES = 1024
 _ABANDONED = 24 * 3600  # seconds after which a work folder's process is taken to be dead
+_SEAL = 16  # bytes
 _COMPILER = ("ir", "ad", "schedule", "backend", "tracing", "runtime", "native")
 
 
@@ -39,23 +40,38 @@ def find(name: str) -> Path | None:
     path = directory() / name
     with contextlib.suppress(OSError):
         os.utime(path)
-    return path if os.path.exists(path) else None
+    return path if _content(path) is not None else None
+
+
+def _seal(path: Path, content: bytes) -> bytes:
+    """Machine code ends in its checksum, because loading a damaged file can crash the process."""
+    return blake2b(content, digest_size=_SEAL).digest() if path.suffix != ".json" else b""
+
+
+def _content(path: Path) -> bytes | None:
+    try:
+        data = path.read_bytes()
+    except OSError:
+        return None
+    content = data if path.suffix == ".json" else data[:-_SEAL]
+    return content if content + _seal(path, content) == data else None
 
 
 def fetch(path: Path) -> bool:
     """Copy the cached file of the same name to `path`, if there is one."""
-    try:
-        shutil.copyfile(find(path.name) or directory() / path.name, path)
-    except FileNotFoundError:
-        return False
-    return True
+    content = _content(found) if (found := find(path.name)) else None
+    if content is not None:
+        path.write_bytes(content)
+    return content is not None
 
 
 def publish(path: Path) -> None:
     """Add a copy of a finished file from a work folder."""
     copy = path.with_name(path.name + ".new")
-    shutil.copyfile(path, copy)
-    with copy.open("rb") as file:
+    content = path.read_bytes()
+    with copy.open("wb") as file:
+        file.write(content + _seal(path, content))
+        file.flush()
         os.fsync(file.fileno())
     copy.replace(directory() / path.name)
 

@@ -406,6 +406,7 @@ class _Placer:
             for kernel in best
             if kernel not in after
             and len(f.types) == 1  # The copy that writes it has one value.
+            and len(self._axes(f, whole)) == len(self.long[f])  # as the copy's are
             and not (f.scatters and not margins(f, self.machine.gpu))
             and math.prod(kernel.counts) * _count(self._needed(f, by_kernel[kernel]))
             < 1.4 * nominal_volume(whole)
