@@ -316,7 +316,7 @@ class Emitter:
         if nest.vector is not None and nest.vector.attr in pure:
             if nest.vector not in nest.long:
                 stage.vectorize(self.vars[nest.vector.attr], nest.width, hl.TailStrategy.RoundUp)
-            elif nest.kind is not Kind.FOLD:
+            elif nest.kind is not Kind.FOLD or nest.width == 1:
                 stage.vectorize(self.vars[nest.vector.attr], 8, hl.TailStrategy.GuardWithIf)
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..ir.bounds import as_clamp, demand
 from ..ir.expr import MEMORY, ZERO, Expr, const, free_variables, rvar, var, variables
 from ..ir.func import Box, Func, Kind, Range, Write, define, extent, fold, reduce
-from ..ir.nominal import is_long, nominal_volume
+from ..ir.nominal import is_long, nominal_extent, nominal_volume
 from ..ir.simplify import apply, cast, clamp, maximum, minimum, mux, operands, rebuild, total
 from ..ir.types import F32, F64, I32, Op
 from ..ir.walk import (
@@ -26,6 +26,7 @@ from ..ir.walk import (
 from .costs import Machine, arithmetic
 
 PACKED = "packed"  # a map's attr: its short dimension 0 is innermost in storage, and unrolled
+PACK = 4  # elements that a packed scatter updates at once
 _MOST_PACKED = 16
 _LINEAR = (Op.ADD, Op.SUB, Op.MUL, Op.NEG, Op.SCRUB)
 _MOST_TASKS = 64
@@ -80,10 +81,10 @@ class Reductions(NamedTuple):
 def prepare_folds(outputs: Sequence[tuple[Func, Box]], machine: Machine) -> Reductions:
     boxes = demand(outputs)
     tasks: dict[Func, Expr] = {}
-    largest: dict[Func, int] = {}  # the most points that any Func it needs has
+    largest: dict[Func, list[Range]] = {}  # the long sides of the largest Func that each one needs
     for f in funcs(boxes):
-        own = nominal_volume(filter(is_long, boxes[f]))
-        largest[f] = max([own, *(largest[p] for p in producers(f))])
+        own = list(filter(is_long, boxes[f]))
+        largest[f] = max([own, *(largest[p] for p in producers(f))], key=nominal_volume)
 
     def on_func(old: Func, f: Func) -> Func:
         if f.kind is not Kind.FOLD:
@@ -92,12 +93,12 @@ def prepare_folds(outputs: Sequence[tuple[Func, Box]], machine: Machine) -> Redu
             return _edge_folds(f, found)
         box = [(transformer.expr(low), transformer.expr(high)) for low, high in boxes[old]]
         long = [rvar(d) for d, ends in enumerate(f.domain) if is_long(ends)]
-        if f.scatters:
+        if f.scatters and row_of(f, box) is None:
             f = _with_plain_writes(f, long, lane_of(f, box), machine.lanes)
         independent = nominal_volume(e for d, e in enumerate(box) if f.is_pure(d) and is_long(e))
         if not long or independent >= 32:
             return f
-        count = _task_count(f, box, max(1, largest[old] // nominal_volume(f.domain) // 2))
+        count = _task_count(f, box, largest[old])
         writes = [Write((*index, var(f.rank)), values) for index, values in f.writes]
         partial = fold(f"{f.name}_partial", f.attr, f.domain, writes)
         tasks[partial] = count
@@ -125,17 +126,28 @@ def volume(box: Sequence[Range]) -> Expr:
     return math.prod((cast(F64, maximum(extent(ends), 0)) for ends in box), start=const(1, F64))
 
 
-def _task_count(f: Func, box: Sequence[Range], weight: int) -> Expr:
-    """It depends on shapes alone, never on the threads, so results repeat bit for bit.
-
-    `weight` is how many elements it takes to compute one of those that `f` adds up.
-    """
-    batch = [ends for d, ends in enumerate(box) if f.is_pure(d) and is_long(ends)]
-    count = volume([*f.domain, *batch]) * (weight / _TASK_WORK)
+def _task_count(f: Func, box: Sequence[Range], upstream: Sequence[Range]) -> Expr:
+    """It depends on shapes alone, never on the threads, so results repeat bit for bit."""
+    own = [*f.domain, *(ends for d, ends in enumerate(box) if f.is_pure(d) and is_long(ends))]
+    work = volume(upstream if nominal_volume(upstream) > 4 * nominal_volume(own) else own)
+    count = work / _TASK_WORK
     if f.scatters:  # Each task clears, and later adds up, a copy of the target.
-        target = volume([ends for d, ends in enumerate(box) if not f.is_pure(d)])
-        count = minimum(count, maximum(volume(f.domain) * weight / (4 * target + 1), 2))
+        count = minimum(count, maximum(work / (2 * volume(box) + 1), 2))
     return clamp(cast(I32, minimum(count, _MOST_TASKS)), 1, _MOST_TASKS)
+
+
+def is_wide(ends: Range) -> bool:
+    """Whether a dimension can fill vectors. A batch is long, but often has just a few items."""
+    return is_long(ends) and nominal_extent(ends) > 8
+
+
+def row_of(f: Func, box: Sequence[Range]) -> Expr | None:
+    """The innermost long dimension, if a scatter moves whole rows along it."""
+    d = next((d for d, ends in enumerate(box) if is_wide(ends)), None)
+    if d is None or not f.is_pure(d):
+        return None
+    moving = (i for write in f.writes for i in write.index if i.op is not Op.VAR)
+    return None if d or any(i.mask & var(d).mask for i in moving) else var(d)
 
 
 def merge_sums(outputs: Sequence[Func]) -> list[Func]:
@@ -208,24 +220,28 @@ def _across(k: Expr, options: tuple[Expr, ...]) -> Expr:
     return mux(k, options)
 
 
-def pack_scatters(outputs: Sequence[Func]) -> list[Func]:
+def pack_scatters(outputs: Sequence[tuple[Func, Box]]) -> list[Func]:
     """Scatters that write to the same places, as channels do, become one with a dimension more."""
     siblings: dict[object, list[Func]] = {}
     groups: dict[Func, list[Func]] = {}
     depth: dict[Func, int] = {}  # in scatters: those at one depth cannot need each other
-    for f in funcs(outputs):
+    boxes = demand(outputs)
+    for f in funcs(boxes):
         depth[f] = max((depth[p] for p in producers(f)), default=0)
         if f.kind is Kind.FOLD and f.attr is Op.ADD and f.scatters and not margins(f):
+            if row_of(f, boxes[f]) is not None:
+                continue
             depth[f] += 1
-            group = siblings.setdefault(
-                (depth[f], f.type, f.domain, *(w.index for w in f.writes)), []
-            )
+            key = (depth[f], f.type, f.domain, *(w.index for w in f.writes))
+            if len(siblings.setdefault(key, [])) == PACK:
+                siblings[key] = []
+            group = siblings[key]
             group.append(f)
             groups[f] = group
 
     def on_func(old: Func, f: Func) -> Func:
         group = groups.get(old, [])
-        if not 3 <= len(group) <= _MOST_PACKED:
+        if len(group) < 3:
             return f
         members = [g.map_exprs(transformer.expr) for g in group]
         k = var(f.rank)
@@ -237,7 +253,7 @@ def pack_scatters(outputs: Sequence[Func]) -> list[Func]:
         return define(f.name, f.rank, packed[(*variables(f.rank), const(group.index(old)))])
 
     transformer = Transformer(on_func=on_func)
-    return list(map(transformer.func, outputs))
+    return [transformer.func(f) for f, _ in outputs]
 
 
 def _by_pixel(e: Expr) -> tuple[Expr, dict[Expr, Expr]]:

@@ -12,12 +12,11 @@ from ..ir.types import F64, I32, Op
 from ..ir.walk import Rewriter, at, nodes, postorder, producers, reads_of
 from .costs import Machine, arithmetic, period_of
 from .edges import edge_sums, edge_updates
-from .folds import PACKED, volume
+from .folds import PACK, PACKED, volume
 from .plan import Buffer, Code, Input, Nest, Step, Update
 from .stages import Kernel, Stage
 from .tiles import Body, choose_tile, piece, propagate, tile_counts
 
-_PACK = 4  # elements that a packed scatter updates at once
 _L1_ROWS = 24  # rows of a tile that fit the first-level cache
 
 
@@ -98,7 +97,7 @@ def _vector_shape(stage: Stage, funcs: Sequence[Func], machine: Machine) -> tupl
         and stage.lead.kind is Kind.FOLD
         and not (stage.is_pure or stage.margins)
     ):
-        return _PACK, _PACK
+        return (1, 1) if is_long(stage.whole[v.attr]) else (PACK, PACK)
     if v is None or machine.gpu or not (stage.is_pure or stage.margins):
         return 1, 1
     everything = [e for e in nodes(e for f in funcs for e in f.exprs) if e.mask & VARYING]

@@ -18,7 +18,7 @@ from ..ir.types import Op
 from ..ir.walk import funcs, postorder, producers, reads_of, substitution
 from . import costs
 from .costs import Machine
-from .folds import PACKED, lane_of, margins
+from .folds import PACKED, is_wide, lane_of, margins, row_of
 from .stages import Kernel, Result, Span, Stage
 
 # Halide's compile time grows faster than linearly, so neither stages nor kernels may grow large.
@@ -144,13 +144,13 @@ class _Placer:
         for d, margin in stage.margins.items():
             if margin.is_clamp:
                 stage.domain[margin.variable.attr] = tile[d]
-        choices = [var(d) for d, ends in enumerate(whole) if f.is_pure(d) and is_long(ends)]
+        choices = [var(d) for d, ends in enumerate(whole) if f.is_pure(d) and is_wide(ends)]
         if stage.margins:
-            choices = [var(d) for d, ends in enumerate(whole) if is_long(ends)][:1]
+            choices = [var(d) for d, ends in enumerate(whole) if is_wide(ends)][:1]
         elif f.kind is Kind.FOLD and f.scatters and not self.machine.gpu:
-            choices = [lane] if (lane := lane_of(f, whole)) is not None else []
+            choices = [v for v in (row_of(f, whole), lane_of(f, whole)) if v is not None][:1]
         elif f.kind is Kind.FOLD:
-            across = [rvar(d) for d, ends in enumerate(f.domain) if is_long(ends)]
+            across = [rvar(d) for d, ends in enumerate(f.domain) if is_wide(ends)]
             choices = across if f in self.tasks else choices + across * (not self.machine.gpu)
 
         def cost(v: Expr) -> float:

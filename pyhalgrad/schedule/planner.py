@@ -33,7 +33,9 @@ def make_plan(program: Program, machine: Machine) -> Plan:
     parts = clamp_gathers(list(zip(parts, boxes, strict=True)))
     parts = list(map(inline_trivial().func, share_work(parts, machine.lanes)))
     if not machine.gpu:
-        parts = list(map(inline_trivial().func, pack_scatters(parts)))
+        parts = list(
+            map(inline_trivial().func, pack_scatters(list(zip(parts, boxes, strict=True))))
+        )
     parts = clamp_gathers(list(zip(parts, boxes, strict=True)))
     demanded = list(zip(parts, boxes, strict=True))
     parts, tasks = (
