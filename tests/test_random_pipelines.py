@@ -1,6 +1,6 @@
 """Random pipelines: scheduled against unscheduled, gather against scatter, adjoints, differences.
 
-Any range of seeds: python tests/test_random_pipelines.py FIRST LAST [--compile-every N]
+Any range of seeds: python tests/test_random_pipelines.py FIRST LAST [--checks NAME...]
 """
 
 import argparse
@@ -20,6 +20,8 @@ import pyhalgrad as phg
 from pyhalgrad.ad import transpose
 from pyhalgrad.backend import compile as backend
 from pyhalgrad.ir.walk import Transformer
+from pyhalgrad.target import host_targets
+from pyhalgrad.tracing.graph import plan_for, recording
 
 STEP = 1e-6
 SIDES = [1, 1, 2, 3, 4, 5, 6, 7]
@@ -166,27 +168,44 @@ def check_compiled(seed):
             )
 
 
+def check_planned(seed):
+    """The scheduler finds a plan. It costs a tenth of what compiling does."""
+    pipeline = RandomPipeline(seed, 32)
+    point, count, _, cotangent = problem(pipeline, 5, 5)
+    operator = operator_of(pipeline)
+    with recording() as programs:
+        phg.vjp(lambda *x: operator(*x, count), *map(np.float32, point))[1](cotangent)
+    assert plan_for(programs[0], host_targets()[0])[0].steps
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_derivatives_agree_with_differences_scatters_and_each_other(seed):
     check_interpreted(seed)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(10))
+def test_every_pipeline_can_be_planned(seed):
+    check_planned(seed)
+
+
+@pytest.mark.parametrize("seed", range(1, 5))
 def test_scheduled_code_agrees_with_unscheduled(seed):
     check_compiled(seed)
+
+
+CHECKS = {"interpreted": check_interpreted, "planned": check_planned, "compiled": check_compiled}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("first", type=int)
     parser.add_argument("last", type=int)
-    parser.add_argument("--compile-every", type=int, default=1, help="0 compiles none")
+    parser.add_argument("--checks", nargs="+", choices=list(CHECKS), default=list(CHECKS))
     args = parser.parse_args()
     warnings.simplefilter("ignore", phg.ZeroGradientWarning)
     failures = 0
     for seed in range(args.first, args.last + 1):
-        is_compiled = args.compile_every and seed % args.compile_every == 0
-        for check in (check_interpreted, check_compiled)[: 1 + bool(is_compiled)]:
+        for check in map(CHECKS.get, args.checks):
             start, outcome = time.process_time(), "ok"
             try:
                 check(seed)
