@@ -26,8 +26,8 @@ from ..ir.walk import (
 from .costs import Machine, arithmetic
 
 PACKED = "packed"  # a map's attr: its short dimension 0 is innermost in storage, and unrolled
-PACK = 4  # elements that a packed scatter updates at once
-_MOST_PACKED = 16
+# Elements that a packed scatter updates at once. LLVM takes a minute to optimise the shuffles of 8.
+PACK = 4
 _LINEAR = (Op.ADD, Op.SUB, Op.MUL, Op.NEG, Op.SCRUB)
 _MOST_TASKS = 64
 _TASK_WORK = 16384  # elements that make a task worth starting
@@ -205,7 +205,7 @@ def _edge_folds(f: Func, found: Mapping[int, Margin]) -> Func:
 def lane_of(f: Func, box: Sequence[Range]) -> Expr | None:
     """A short pure dimension, along which a scatter can update several elements at once."""
     for d, (low, high) in enumerate(box):
-        if f.is_pure(d) and low is ZERO and high.op is Op.CONST and 2 <= high.attr < _MOST_PACKED:
+        if f.is_pure(d) and low is ZERO and high.op is Op.CONST and 2 <= high.attr < PACK:
             return var(d)
     return None
 

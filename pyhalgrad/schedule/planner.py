@@ -55,7 +55,8 @@ def make_plan(program: Program, machine: Machine) -> Plan:
 
 def _spelled_out(position: int, output: Output) -> Result:
     f, extents = output.func, output.extents
-    short = [d for d, n in enumerate(extents) if n.op is Op.CONST and n.attr <= SHORT][:2]
+    short = [d for d, n in enumerate(extents) if n.op is Op.CONST and n.attr <= SHORT]
+    short = short[: 2 if len(short) == len(extents) else 1]
     kept = [d for d in range(f.rank) if d not in short]
     parts = []
     for point in itertools.product(*(range(extents[d].attr) for d in reversed(short))):
