@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from .errors import NotDifferentiableError
-from .runtime import buffers
 from .tracing import trees, views
 from .tracing.arrays import scale_to_unit
 from .tracing.derivatives import (
@@ -22,7 +21,7 @@ from .tracing.derivatives import (
     pull_back,
     push_forward,
 )
-from .tracing.graph import Call, Graph
+from .tracing.graph import Graph
 from .tracing.values import Traced, is_foreign, leaf, lift, traced, tracing
 
 Argnums = int | Sequence[int]
@@ -81,6 +80,7 @@ class _Trace:
             )
         self.primals = args[numbers[0]] if is_one else tuple(args[i] for i in numbers)
         self.marks: list[Traced] = []
+        self.aux: Any
         given = list(args)
         with traced(order=1):
             for i in (i % len(args) for i in numbers):
@@ -204,29 +204,21 @@ def vjp(f: Callable, *primals: Any) -> tuple[Any, Callable[[Any], tuple]]:
 
     if tracing.depth:
         return trace.result, recompute
-    blanks = [leaf(np.empty((), y.dtype), y.shape, y.dtype) for y in trace.outputs]
-    graph = Graph(trace.outputs, trees.leaves(trace.pull(blanks)))
-    if graph.is_foreign:
-        from . import frameworks
-
-        frameworks.snapshot(graph.leaves)
-        return finish(trace.result), recompute
+    blanks = [leaf(None, y.shape, y.dtype) for y in trace.outputs]
+    graph = Graph(trace.outputs, pull_back(trace.outputs, trace.marks, blanks))
     # The pullback works on copies, so that changing a primal afterwards cannot mislead it.
-    for node in graph.leaves:
-        node.data = node.data if type(node.data) is float else buffers.copied(node.data)
-    call = Call(graph)
-    result = trees.with_leaves(trace.result, call.run([node.data for node in graph.leaves]))
+    graph.snapshot()
+    started = graph.bind().start([x.data for x in graph.leaves]) if trace.marks and blanks else None
+    if started is None:
+        return finish(trace.result), recompute
+    results, resume = started
 
     def pullback(cotangent: Any) -> tuple:
         given = _matching(trace.result, trace.outputs, cotangent, "the cotangent")
-        if tracing.depth or not all(isinstance(x.data, float | np.ndarray) for x in given):
-            return recompute(cotangent)
-        data = {id(b): np.asarray(x.data, b.dtype) for b, x in zip(blanks, given, strict=True)}
-        return trees.with_leaves(
-            trace.primals, call.run([data.get(id(n), n.data) for n in graph.leaves], 1)
-        )
+        found = None if tracing.depth else resume([x.data for x in given])
+        return recompute(cotangent) if found is None else trees.with_leaves(trace.primals, found)
 
-    return result, pullback
+    return trees.with_leaves(trace.result, results), _uncompiled(pullback)
 
 
 @_uncompiled

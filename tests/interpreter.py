@@ -172,6 +172,7 @@ def interpreted(scalars_forward=False):
             executable(graph.structure, scalars_forward),
         )
         call.sizes, call.shapes = graph.sizes(call.executable), [x.shape for x in graph.leaves]
+        call.results = [graph.result_types(0), graph.result_types(1)]
         graph.warn(call.executable)
 
     def run(call, inputs, phase=0):

@@ -336,6 +336,39 @@ def test_a_pullback_is_not_misled_by_a_later_change():
     close(pullback(cotangent), expected)
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_pullback_resumes_the_forward_call(launches, layout):
+    image, cotangent = torch.tensor(picture(2, 2, 3, 9, 11))
+    image, strength = image.contiguous(memory_format=layout), torch.tensor(0.7)
+    expected, reference = torch.func.vjp(vignette_formula, image.clone(), strength)
+    output, pullback = phg.vjp(vignette, image, strength)
+    close(output, expected)
+    image.numpy()[:] = output.data[:] = 0  # Neither changes a tensor's version.
+    kinds = cotangent, cotangent.contiguous(memory_format=layout), cotangent.double()
+    for given in (*kinds, cotangent.numpy()):
+        close(pullback(given), reference(cotangent))
+    assert [phase for phase, *_ in launches] == [0, 1, 1, 1, 1]
+    assert pullback(cotangent)[0].is_contiguous(memory_format=layout)
+
+
+def test_a_pullback_takes_numbers_and_leaves_unused_primals_at_zero(launches):
+    x = torch.tensor([1.0, 2.0, 3.0])
+    with torch.inference_mode():
+        _, pullback = phg.vjp(lambda _, x, s: ((x * x).sum(), s * x), x, x, 2.0)
+    unused, for_x, for_s = pullback((0.5, x))
+    close((unused, for_x, for_s.item()), (0 * x, 3 * x, 14.0))
+    assert [phase for phase, *_ in launches] == [0, 1]
+
+
+def test_autograd_sees_through_a_pullback():
+    x, cotangent = torch.tensor([1.0, 2.0, 3.0]), torch.ones(3, requires_grad=True)
+    pullback = phg.vjp(lambda x: x * x, x)[1]
+    close(torch.autograd.grad(pullback(cotangent)[0].sum(), cotangent)[0], 2 * x)
+    close(torch.func.vmap(pullback)(torch.eye(3))[0], torch.diag(2 * x))
+    pullback = phg.vjp(lambda x: x * x, x.requires_grad_())[1]
+    close(torch.autograd.grad(pullback(torch.ones(3))[0].sum(), x)[0], torch.full((3,), 2.0))
+
+
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_forked_data_loader_workers():
     images = [torch.tensor(picture(1, 3, 400, 500 + i)) for i in range(4)]

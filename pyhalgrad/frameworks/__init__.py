@@ -4,6 +4,8 @@ Each has a module here, with these functions:
 
 - `describe(value, name)`: the shape, and the type that it is computed in;
 - `run(program, numbers, arrays)`: the results, as its own arrays; some of `arrays` may be NumPy's;
+- `start(program, numbers, arrays)`: phase 0's results and a function that runs phase 1, whose own
+  arrays are None here; or None, if the framework has to see each phase as a whole operation;
 - `copied(array)`: an array that later changes to this one do not reach.
 """
 
@@ -12,11 +14,8 @@ from collections.abc import Hashable, Sequence
 from types import ModuleType
 from typing import Any
 
-import numpy as np
-
-from ..runtime import buffers
-from ..tracing.graph import Graph
-from ..tracing.values import Traced, leaf
+from ..tracing.graph import Graph, Resume
+from ..tracing.values import OWN_DATA, Traced, leaf
 from .program import program_of
 
 _MODULES = {"torch": "in_torch", "jax": "in_jax", "jaxlib": "in_jax", "cupy": "in_cupy"}
@@ -32,7 +31,7 @@ def _framework(array: Any) -> ModuleType:
 
 
 def _is_own(data: Any) -> bool:
-    return isinstance(data, float | np.ndarray)
+    return data is None or isinstance(data, OWN_DATA)
 
 
 def lift(value: Any, name: str) -> Traced:
@@ -67,15 +66,16 @@ class ForeignCall:
         self.program = program_of(graph)
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
-        numbers = tuple([x for x in inputs if isinstance(x, float)])
-        arrays = [x for x in inputs if not isinstance(x, float)]
-        return self.framework.run(self.program, numbers, arrays)
+        return self.framework.run(self.program, *_split(inputs))
+
+    def start(self, inputs: Sequence[Any]) -> tuple[list[Any], Resume] | None:
+        return self.framework.start(self.program, *_split(inputs))
 
 
-def snapshot(leaves: Sequence[Traced]) -> None:
-    """Make the leaves hold copies, which changing a primal in place does not reach."""
-    for x in leaves:
-        if not _is_own(x.data):
-            x.data = _framework(x.data).copied(x.data)
-        elif isinstance(x.data, np.ndarray):
-            x.data = buffers.copied(x.data)
+def _split(inputs: Sequence[Any]) -> tuple[tuple[float, ...], list[Any]]:
+    numbers = tuple([x for x in inputs if isinstance(x, float)])
+    return numbers, [x for x in inputs if not isinstance(x, float)]
+
+
+def copied(array: Any) -> Any:
+    return _framework(type(array)).copied(array)

@@ -7,6 +7,8 @@ import cupy
 import numpy as np
 
 from ..runtime import buffers
+from ..tracing.graph import Resume, filled
+from ..tracing.values import OWN_DATA
 from .addresses import CudaCall, common_device
 from .program import Program, Shape
 
@@ -22,16 +24,48 @@ def copied(array: Any) -> Any:
         return array.copy()
 
 
-def run(program: Program, numbers: tuple[float, ...], arrays: Sequence[Any]) -> list[Any]:
+def _device(program: Program, arrays: Sequence[Any]) -> Any:
     known = zip(arrays, program.arrays, strict=True)
-    device = common_device(
+    return common_device(
         [(x.device, blank.label) for x, blank in known if isinstance(x, cupy.ndarray)]
     )
+
+
+def _dense(x: Any, dtype: np.dtype | None = None) -> Any:
+    return cupy.asarray(buffers.dense(x) if isinstance(x, np.ndarray) else x, dtype, order="C")
+
+
+def _new_call(program: Program, device: Any) -> CudaCall:
+    stream = cupy.cuda.get_current_stream().ptr
+    return CudaCall(program, device.id, stream, cupy.empty, lambda x: x.data.ptr)
+
+
+def run(program: Program, numbers: tuple[float, ...], arrays: Sequence[Any]) -> list[Any]:
+    device = _device(program, arrays)
     with device:
-        dense = [
-            cupy.asarray(x if isinstance(x, cupy.ndarray) else buffers.dense(x), order="C")
-            for x in arrays
-        ]
-        stream = cupy.cuda.get_current_stream().ptr
-        call = CudaCall(program, device.id, stream, cupy.empty, lambda x: x.data.ptr)
-        return call.run(program.inputs(numbers, dense))
+        return _new_call(program, device).run(program.inputs(numbers, [*map(_dense, arrays)]))
+
+
+def start(
+    program: Program, numbers: tuple[float, ...], arrays: Sequence[Any]
+) -> tuple[list[Any], Resume]:
+    device = _device(program, arrays)
+    with device:
+        stream = cupy.cuda.get_current_stream()
+        call = _new_call(program, device)
+        dense = [None if x is None else _dense(x) for x in arrays]
+        results = call.run(program.inputs(numbers, dense))
+
+    def resume(cotangents: Sequence[Any]) -> list[Any] | None:
+        if not all(
+            x.device == device if isinstance(x, cupy.ndarray) else isinstance(x, OWN_DATA)
+            for x in cotangents
+        ):
+            return None
+        with device:
+            if cupy.cuda.get_current_stream().ptr != stream.ptr:
+                return None
+            given = [_dense(x, t) for x, (_, t) in zip(cotangents, program.results, strict=True)]
+            return call.run(program.inputs(numbers, filled(dense, given)), 1)
+
+    return results, resume

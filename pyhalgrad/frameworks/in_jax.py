@@ -51,6 +51,10 @@ def run(program: Program, numbers: Numbers, arrays: Sequence[Any]) -> Sequence[j
     return _primitive.bind(*_placed_alike(given), program=stored, numbers=numbers)
 
 
+def start(program: Program, numbers: Numbers, arrays: Sequence[Any]) -> None:
+    """A primitive cannot hand a tape to another."""
+
+
 def _placed_alike(arrays: list[Any]) -> list[Any]:
     """Gather what is sharded. Under shard_map, what the devices share gets its gradient summed."""
     types = [jax.typeof(x) for x in arrays]

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from ..runtime import buffers
-from ..tracing.graph import Call
-from ..tracing.values import FLOAT32
+from ..tracing.graph import UNREAD, Call, Resume, filled
+from ..tracing.values import FLOAT32, OWN_DATA
 from .addresses import CudaCall, common_device
 from .program import Program, Shape, Storage, inverse
 
@@ -19,9 +19,9 @@ NOUN = "a PyTorch tensor"
 _NAMES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64"
 TORCH_TYPES = {np.dtype(name): getattr(torch, name) for name in _NAMES.split()}
 _HALVES = (torch.float16, torch.bfloat16)
-_COMPUTED_IN = {b: a for a, b in TORCH_TYPES.items()} | dict.fromkeys(_HALVES, FLOAT32)
+_NUMPY_TYPES = {b: a for a, b in TORCH_TYPES.items()}
+_COMPUTED_IN = _NUMPY_TYPES | dict.fromkeys(_HALVES, FLOAT32)
 _DENSE, _BY_VALUE = Storage(), Storage(by_value=True)
-_UNREAD = np.empty(0)
 
 
 def describe(value: Any, name: str) -> tuple[Shape, np.dtype | None]:
@@ -31,6 +31,10 @@ def describe(value: Any, name: str) -> tuple[Shape, np.dtype | None]:
 
 
 def copied(tensor: Tensor) -> Tensor:
+    """A tensor's version would miss a change through `.data` or NumPy, so it is no substitute."""
+    is_like_numpy = tensor.is_cpu and tensor.dtype in _NUMPY_TYPES and tensor.is_contiguous()
+    if is_like_numpy and _are_unwatched([tensor]):  # Our pool saves the faults of fresh pages.
+        return torch.from_numpy(buffers.copied(tensor.numpy(force=True)))
     return tensor.clone()
 
 
@@ -56,33 +60,89 @@ def _storage(x: Tensor) -> Storage:
     return Storage(order) if x.permute(order).is_contiguous() else _DENSE
 
 
-def run(program: Program, numbers: tuple[float, ...], arrays: Sequence[Any]) -> list[Tensor]:
-    """Each result lies in memory like the first argument with as many axes."""
-    device = _device(program, arrays)
-    tensors, inputs = [], []
-    for x in arrays:
-        if isinstance(x, np.ndarray):
-            x = torch.from_numpy(buffers.copied(x)).to(device, non_blocking=True)
-        elif x.dtype in _HALVES:
-            x = x.float()
-        inputs.append(storage := _storage(x))
-        tensors.append(x.permute(storage.order) if storage.order else x)
-    orders = {x.ndim: s.order for x, s in zip(tensors[::-1], inputs[::-1], strict=True)}
-    outputs = tuple([Storage(orders.get(len(shape))) for shape, _ in program.results])
-    results = apply(program.stored(tuple(inputs), outputs), numbers, tensors)
+def _as_tensor(x: Any, device: torch.device) -> Tensor:
+    if isinstance(x, np.ndarray):
+        return torch.from_numpy(buffers.copied(x)).to(device, non_blocking=True)
+    return x.float() if x.dtype in _HALVES else x
+
+
+def _as_stored(
+    program: Program, arrays: Sequence[Any], device: torch.device
+) -> tuple[Program, list[Any], tuple[Storage, ...]]:
+    """The program and the tensors with their axes in the order of memory, and the results' orders.
+
+    Each result, and each array that is None as yet, lies like the first argument with as many axes.
+    """
+    tensors = [None if x is None else _as_tensor(x, device) for x in arrays]
+    given = [None if x is None else _storage(x) for x in tensors]
+    orders = {x.ndim: s.order for x, s in zip(program.arrays[::-1], given[::-1], strict=True) if s}
+    inputs = [s or Storage(orders.get(x.ndim)) for x, s in zip(program.arrays, given, strict=True)]
+    outputs = tuple([Storage(orders.get(y.ndim)) for y in program.graph.outputs])
+    tensors = [
+        x if x is None else _in_memory_order(x, s) for x, s in zip(tensors, inputs, strict=True)
+    ]
+    return program.stored(tuple(inputs), outputs), tensors, outputs
+
+
+def _in_memory_order(x: Tensor, storage: Storage) -> Tensor:
+    return x.permute(storage.order) if storage.order else x
+
+
+def _in_own_order(results: Sequence[Tensor], storages: Sequence[Storage]) -> list[Tensor]:
     return [
-        y.permute(inverse(s.order)) if s.order else y for y, s in zip(results, outputs, strict=True)
+        y.permute(inverse(s.order)) if s.order else y
+        for y, s in zip(results, storages, strict=True)
     ]
 
 
-def _new_call(program: Program, tensors: Sequence[Tensor]) -> Call | CudaCall:
-    device = next((x.device for x in tensors if not x.is_cpu), None)
+def run(program: Program, numbers: tuple[float, ...], arrays: Sequence[Any]) -> list[Tensor]:
+    stored, tensors, outputs = _as_stored(program, arrays, _device(program, arrays))
+    return _in_own_order(apply(stored, numbers, tensors), outputs)
+
+
+def start(
+    program: Program, numbers: tuple[float, ...], arrays: Sequence[Any]
+) -> tuple[list[Tensor], Resume] | None:
+    own = [x for x in arrays if isinstance(x, Tensor)]
+    if any(x.requires_grad for x in own) or not _are_unwatched(own):
+        return None
+    device, split = _device(program, arrays), len(program.results)
+    stored, tensors, outputs = _as_stored(program, arrays, device)
+    call, stream = _new_call(stored, tensors), _stream(device)
+
+    def resume(cotangents: Sequence[Any]) -> list[Tensor] | None:
+        foreign = [x for x in cotangents if not isinstance(x, OWN_DATA)]
+        is_here = all(isinstance(x, Tensor) and x.device == device for x in foreign)
+        if not is_here or not _are_unwatched(foreign) or _stream(device) != stream:
+            return None
+        given = [
+            _in_memory_order(_as_cotangent(x, TORCH_TYPES[dtype], device), storage)
+            for x, (_, dtype), storage in zip(cotangents, program.results, outputs, strict=False)
+        ]
+        found = _launch(call, stored, numbers, filled(tensors, given), 1)
+        return _in_own_order(found, outputs[split:])
+
+    return _in_own_order(_launch(call, stored, numbers, tensors), outputs[:split]), resume
+
+
+def _as_cotangent(x: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    if isinstance(x, float):
+        return torch.full((), x, dtype=dtype, device=device)
+    return _as_tensor(x, device).to(dtype)
+
+
+def _stream(device: torch.device) -> int:
+    return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
+
+
+def _new_call(program: Program, tensors: Sequence[Tensor | None]) -> Call | CudaCall:
+    device = next((x.device for x in tensors if x is not None and not x.is_cpu), None)
     if device is None:
         return program.host_call()
     return CudaCall(
         program,
         device.index,
-        torch.cuda.current_stream(device).cuda_stream,
+        _stream(device),
         lambda shape, dtype: torch.empty(shape, dtype=TORCH_TYPES[dtype], device=device),
         Tensor.data_ptr,
     )
@@ -92,19 +152,24 @@ def _launch(
     call: Call | CudaCall,
     program: Program,
     numbers: Sequence[float],
-    tensors: Sequence[Tensor],
+    tensors: Sequence[Tensor | None],
     phase: int = 0,
 ) -> list[Tensor]:
     """The one place where tensors become a kernel's arguments. Phase 0 needs no cotangents."""
-    missing = len(program.arrays) - len(tensors)
+    tensors = [*tensors, *[None] * (len(program.arrays) - len(tensors))]
     if isinstance(call, CudaCall):
-        dense = [x.detach().resolve_neg().contiguous() for x in tensors]
-        return call.run(program.inputs(numbers, [*dense, *[None] * missing]), phase)
+        dense = [x if x is None else _dense(x) for x in tensors]
+        return call.run(program.inputs(numbers, dense), phase)
     # Results come from our pool: fresh pages for them can cost as much as the filter.
-    arrays = [x.numpy(force=True) for x in tensors] + [_UNREAD] * missing
+    arrays = [UNREAD if x is None else x.numpy(force=True) for x in tensors]
     return [
         torch.from_numpy(np.asarray(y)) for y in call.run(program.inputs(numbers, arrays), phase)
     ]
+
+
+def _dense(x: Tensor) -> Tensor:
+    is_ready = x.is_contiguous() and not x.is_neg() and not x.requires_grad
+    return x if is_ready else x.detach().resolve_neg().contiguous()
 
 
 def compute(program: Program, numbers: Sequence[float], tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -118,6 +183,16 @@ def _are_plain(tensors: Sequence[Tensor]) -> bool:
         or torch._C._are_functorch_transforms_active()
         or any(x.is_meta or torch._C._dispatch_isTensorSubclassLike(x) for x in tensors)
     )
+
+
+def _are_unwatched(tensors: Sequence[Tensor]) -> bool:
+    """Whether no kind of autograd or tracing has to see an operation on them."""
+    return not (
+        (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
+        or any(map(torch._C._functorch.is_legacy_batchedtensor, tensors))
+        or _may_have_tangents()
+        or torch.jit.is_tracing()
+    ) and _are_plain(tensors)
 
 
 class Job:

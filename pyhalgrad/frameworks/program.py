@@ -169,7 +169,8 @@ class Program:
             astype(views.transpose(y, order) if order else y, dtype or y.dtype)
             for y, (order, dtype, _) in zip(self._on(seen), outputs, strict=True)
         ]
-        return self._with(arrays, results)
+        split = len(self.results)
+        return self._with(arrays, results[:split], results[split:])
 
     @functools.cached_property
     def _symbols(self) -> dict[int, list[Expr]]:
@@ -236,7 +237,8 @@ def program_of(graph: Graph) -> Program:
         blank(x.shape, x.dtype, n, x.params) for x, n in zip(graph.leaves, names, strict=True)
     ]
     numbers, arrays = ([x for x in blanks if x.params is kind] for kind in (True, False))
-    found = Program(numbers, arrays, graph.replay(blanks), (), graph.structure.in_float64)
+    outputs, split = graph.replay(blanks), graph.structure.first_later
+    found = Program(numbers, arrays, outputs[:split], outputs[split:], graph.structure.in_float64)
     for node in found.graph.nodes:  # A label may hold on to a function, and so to its arrays.
         if isinstance(node.label, Label):
             node.label = Label(node.label.key, str(node.label.name))

@@ -4,7 +4,7 @@ import array
 import contextlib
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +16,7 @@ from ..runtime.executable import Executable, NeedsLargeBuffersError, Tape
 from ..runtime.settings import Settings
 from ..target import Target, chosen_target, host_targets
 from .lowering import Lowering, Step, Structure
-from .values import FLOAT32, FLOAT64, Traced
+from .values import FLOAT32, FLOAT64, OWN_DATA, Traced
 
 if TYPE_CHECKING:
     from ..frameworks import ForeignCall
@@ -28,6 +28,7 @@ class _Recording(threading.local):
 
 
 _recording = _Recording()
+UNREAD = np.zeros(())  # in place of an input that only the other phase reads
 
 
 @contextlib.contextmanager
@@ -118,7 +119,17 @@ class Graph:
 
     @property
     def is_foreign(self) -> bool:
-        return not all(isinstance(leaf.data, float | np.ndarray) for leaf in self.leaves)
+        return not all(x.data is None or isinstance(x.data, OWN_DATA) for x in self.leaves)
+
+    def snapshot(self) -> None:
+        """Make the leaves hold copies, which changing an argument in place does not reach."""
+        for x in self.leaves:
+            if isinstance(x.data, np.ndarray):
+                x.data = buffers.copied(x.data)
+            elif x.data is not None and type(x.data) is not float:
+                from .. import frameworks
+
+                x.data = frameworks.copied(x.data)
 
     def replay(self, leaves: Sequence[Traced]) -> list[Traced]:
         """The outputs, recorded again on other values of the leaves' shapes and types."""
@@ -168,6 +179,16 @@ class Graph:
         return self.bind().run([leaf.data for leaf in self.leaves])
 
 
+# A pullback: the gradients for some cotangents, or None if they are not of a kind that it can take.
+Resume = Callable[[Sequence[Any]], list[Any] | None]
+
+
+def filled(arrays: Sequence[Any], values: Sequence[Any]) -> list[Any]:
+    """`arrays`, with `values` in place of those that are None."""
+    remaining = iter(values)
+    return [next(remaining) if x is None else x for x in arrays]
+
+
 class Call:
     """A graph's program, bound to its sizes, for NumPy arrays. It keeps what a pullback needs."""
 
@@ -185,6 +206,19 @@ class Call:
         self.executable = executable_for(self.structure, self.target)
         self.sizes = graph.sizes(self.executable)
         graph.warn(self.executable)
+
+    def start(self, inputs: Sequence[Any]) -> tuple[list[Any], Resume]:
+        """Phase 0. The inputs that are None are the cotangents of its results."""
+
+        def resume(cotangents: Sequence[Any]) -> list[Any] | None:
+            if not all(isinstance(x, OWN_DATA) for x in cotangents):
+                return None
+            given = [
+                np.asarray(x, t) for x, (_, t) in zip(cotangents, self.results[0], strict=True)
+            ]
+            return self.run(filled(inputs, given), 1)
+
+        return self.run([UNREAD if x is None else x for x in inputs]), resume
 
     def run(self, inputs: Sequence[Any], phase: int = 0) -> list[Any]:
         """Inputs that only the other phase reads may be anything."""

@@ -23,6 +23,7 @@ Link = tuple[Axis, Axis | int | str]
 OWN = -1
 CHANNELS = 4  # the most that an axis can have and be compiled in
 FLOAT32, FLOAT64 = np.dtype("float32"), np.dtype("float64")
+OWN_DATA = (float, np.ndarray)  # what a leaf holds, unless it is a framework's array
 _FRAMEWORKS = ("torch", "jax", "jaxlib", "cupy")
 _SNAPSHOT_BYTES = 1 << 16
 
