@@ -37,3 +37,9 @@ $(VENV)/%.installed: pyproject.toml CMakeLists.txt $(wildcard pyhalgrad/native/*
 	@echo "Installing pyhalgrad. Compiling its filters takes a few minutes the first time."
 	$(BIN)/python -m pip install --editable ".[$*]" --config-settings build-dir=build/editable
 	touch "$@"
+
+# For an environment that has pyhalgrad and the CUDA builds of PyTorch, JAX and CuPy.
+.PHONY: gpu
+gpu:
+	$(PYTHON) -m pytest tests/test_cuda_frameworks.py tests/test_cuda_limits.py
+	$(PYTHON) benchmarks/run.py --device cuda --works vjp $(ARGS)

@@ -53,10 +53,10 @@ def explain(f: Callable, *args: Any, **named: Any) -> str:
             else:
                 number = sizes[e.attr.slot] if e.op is Op.SIZE else e.attr
             known[e] = (
-                compute(e.op, type, *map(known.get, e.args))
+                compute(e.op, type, *(known[arg] for arg in e.args))
                 if e.args
                 else np.asarray(number, type.dtype)
-            )  # type: ignore[arg-type]
+            )
         return int(known[root])
 
     return "\n".join([f"target {target.name}", *_describe(plan, value, target.device is not None)])
@@ -81,7 +81,7 @@ def _schedule(nest: "Nest", on_gpu: bool) -> str:
 
 def _describe(plan: "Plan", value: Callable[[Expr], int], on_gpu: bool) -> Iterator[str]:
     if plan.prelude:
-        yield f"first, {len(plan.prelude.steps)} kernel(s) compute scalars that sizes depend on; they count as 1 below"
+        yield "first, other kernels compute scalars that sizes depend on; those count as 1 below"
     size = {
         b: math.prod(value(extent(ends)) for ends in b.box) * b.type.bits // 8 for b in plan.buffers
     }
@@ -101,4 +101,7 @@ def _describe(plan: "Plan", value: Callable[[Expr], int], on_gpu: bool) -> Itera
         peak = max(peak, live)
         live -= sum(size[b] for b in step.inputs if b.argument is None and last[b] == i)
     results = sum(size[b] for b in plan.buffers if b.is_output)
-    yield f"memory: {results / 1e6:.3f} MB of results, and at most {peak / 1e6:.3f} MB of intermediates"
+    yield (
+        f"memory: {results / 1e6:.3f} MB of results, "
+        f"and at most {peak / 1e6:.3f} MB of intermediates"
+    )

@@ -126,8 +126,8 @@ def c_compiler() -> list[str]:
     command = shlex.split(os.environ.get("CC") or "cc")
     if not shutil.which(command[0]):
         raise CompileError(
-            f"this call needs a kernel that is not prebuilt, and linking one needs a C toolchain, but "
-            f"'{command[0]}' was not found. Install gcc or clang, or name yours in the CC variable."
+            "this call needs a kernel that is not prebuilt, and linking one needs a C toolchain, "
+            f"but '{command[0]}' was not found. Install gcc or clang, or name yours in CC."
         )
     return command
 

@@ -22,7 +22,8 @@ _TEMPLATES = {
     Op.AND: "{0} & {1}", Op.OR: "{0} | {1}", Op.XOR: "{0} ^ {1}", Op.NOT: "~{0}",
     Op.DIV: "phg_div({0}, {1})", Op.MOD: "phg_mod({0}, {1})", Op.ABS: "{0} < 0 ? -{0} : {0}",
     Op.MIN: "{0} < {1} ? {0} : {1}", Op.MAX: "{0} < {1} ? {1} : {0}", Op.SELECT: "{0} ? {1} : {2}",
-    Op.SCRUB: "{0} == 0 ? 0 : {1}", Op.IS_NAN: "isnan({0}) != 0", Op.IS_FINITE: "isfinite({0}) != 0",
+    Op.SCRUB: "{0} == 0 ? 0 : {1}",
+    Op.IS_NAN: "isnan({0}) != 0", Op.IS_FINITE: "isfinite({0}) != 0",
     Op.SHIFT_LEFT: "{1} < 0 ? {0} >> -{1} : (int64_t){0} << {1}",
     Op.SHIFT_RIGHT: "{1} < 0 ? (int64_t){0} << -{1} : {0} >> {1}",
     Op.POPCOUNT: "__builtin_popcountll({bits})",
@@ -229,9 +230,16 @@ class _Writer:
         return f"call->tape[{[b for b in self.plan.buffers if b.is_kept].index(buffer)}]"
 
     def open(self, buffer: Buffer, phase: int) -> str:
-        shape = f"call, {self.buffer(buffer)}, {type_code(buffer.type)}, {len(buffer.box)}, {self.box(buffer.box)}"
+        described = [
+            self.buffer(buffer),
+            type_code(buffer.type),
+            len(buffer.box),
+            self.box(buffer.box),
+        ]
+        shape = ", ".join(map(str, ["call", *described]))
         if buffer.argument is None:
-            return f"phg_allocate({shape}, {self.kept(buffer) if buffer.is_kept and phase else 'NULL'})"
+            kept = self.kept(buffer) if buffer.is_kept and phase else "NULL"
+            return f"phg_allocate({shape}, {kept})"
         data, role = (
             f"call->args[{buffer.argument}]",
             "PHG_OUTPUT" if buffer.is_output else "PHG_INPUT",
@@ -245,12 +253,13 @@ class _Writer:
 
     def tile(self, number: int, step: Step, frame: str) -> list[str]:
         lines = [
-            f"static int {self.name}_{number}(void *context, void *frame, int64_t tile, int64_t task) {{",
+            f"static int {self.name}_{number}"
+            "(void *context, void *frame, int64_t tile, int64_t task) {",
             f"  {frame} *f = frame;",
         ]
         for buffer, start in step.fills:
-            value = f"&({c_type(buffer.type)}){{{self.value(start)}}}"
-            lines.append(f"  if (tile < 0) phg_fill({self.buffer(buffer)}, task, {value});")
+            first = f"&({c_type(buffer.type)}){{{self.value(start)}}}"
+            lines.append(f"  if (tile < 0) phg_fill({self.buffer(buffer)}, task, {first});")
         lines += ["  if (tile < 0) return 0;", f"  int64_t at[{len(step.counts) + 1}];"]
         for axis, count in enumerate(map(self.value, step.counts)):
             lines.append(f"  at[{axis}] = tile % {count}; tile /= {count};")

@@ -156,7 +156,7 @@ _FUNCTIONS: dict[Op, Callable[..., hl.Expr]] = {
 
 
 class Translator:
-    """Clamps and guards along `vector` are marked, so Halide gives the interior a loop without them."""
+    """Marks the clamps along `vector`, so that Halide gives the interior a loop without them."""
 
     def __init__(
         self,

@@ -12,7 +12,7 @@ _KEPT_BYTES = 2 << 30  # what the pool may hold on to between calls
 
 @cache
 def target() -> Target:
-    """Kernels are PTX for compute capability 7.0, which the driver compiles for the card at hand."""
+    """PTX for compute capability 7.0, which the driver compiles for the card at hand."""
     return replace(named_target("host-cuda-cuda_capability_70"), in_place=True)
 
 

@@ -39,7 +39,7 @@ def watching() -> Iterator[list["Executable"]]:
 
 
 class Executable:
-    """`info` has "sizes", "requirements", "tape" and "warnings", as `tracing.lowering` gives them."""
+    """`info` holds the program's "sizes", "requirements", "tape" and "warnings"."""
 
     origin: tuple[Any, Any]  # the structure and the target that it was found by
 

@@ -60,7 +60,7 @@ def find_prebuilt(key: str, targets: tuple[Target, ...]) -> Executable | None:
 
 
 def write_sources(folder: Path, symbol: str, planner: Planner, target: Target) -> list[Path]:
-    """Put a program's driver and its compiled kernels in `folder`, which is a cache's work folder."""
+    """Put a program's driver and its compiled kernels in one of the cache's work folders."""
     from ..backend.compile import compile_kernels, kernel_symbol
     from ..backend.driver import all_requirements, all_steps, c_string, write_driver
 
@@ -95,7 +95,7 @@ def _library(name: str, build: Callable[[Path], None]) -> ctypes.CDLL:
 
 @cache
 def _gpu_runtime(target: Target) -> tuple[ctypes.CDLL, str, bytes]:
-    """The loaded library, with its name and its bytes to link against, which outlive any pruning."""
+    """The loaded library, and its name and bytes to link against, which outlive any pruning."""
     from ..backend.compile import build_gpu_runtime
 
     name = f"{program_symbol('runtime', target)}.so"

@@ -30,7 +30,7 @@ def edge_updates(body: Body, write: Write) -> tuple[list[Expr], list[Update]]:
 
 
 def edge_sums(body: Body, write: Write) -> tuple[list[Expr], list[Update]]:
-    """As a gather, for a GPU: a thread on an edge adds up its margin, and any other has one term."""
+    """As a gather, for a GPU: a thread on an edge adds up its margin, and others have one term."""
     domain, guards, places = list(body.domain), [], {}
     for d, (r, low, high, _) in body.stage.margins.items():
         first, last = body.stage.lead.domain[r.attr]

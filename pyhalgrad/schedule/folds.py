@@ -188,7 +188,7 @@ def merge_sums(outputs: Sequence[Func]) -> list[Func]:
 
 
 def _edge_folds(f: Func, found: Mapping[int, Margin]) -> Func:
-    """Clamps fold in one pass, tile by tile. Other boundaries need whole rows, one axis at a time."""
+    """Clamps fold in one pass, tile by tile. Other boundaries need whole rows, axis by axis."""
     index, (value,) = f.writes[0]
     value = substitute(value, {margin.variable: var(d) for d, margin in found.items()})
     result = define(f"{f.name}_wide", f.rank, value)

@@ -308,7 +308,7 @@ def _fills_gpu(body: Body) -> bool:
 
 
 def _walks_columns(body: Body) -> bool:
-    """Whether a stage reads so many rows that it should go down narrow strips, to find them cached."""
+    """Whether a stage reads so many rows that only narrow strips of them stay cached."""
     stage, order = body.stage, _order(body.stage)
     if stage.is_sink or not stage.is_pure or len(order) < 2 or stage.vector is not var(order[0]):
         return False

@@ -25,6 +25,7 @@ from .stages import Kernel, Result, Span, Stage
 _STAGE_SIZE, _KERNEL_SIZE, _KERNEL_STAGES = 700, 2200, 32
 _TUPLE = {Kind.MAP: 32, Kind.FOLD: 12}  # Funcs in one stage
 _TAPS = 36
+_KEPT = 1.25
 _WINDOW = 16  # a Func with more values than this for each pixel is stored only for a large gain
 
 Index = tuple[Expr, ...]
@@ -101,7 +102,7 @@ class _Placer:
                 (self._fetch(p) if p.is_input else min(total[p], 2 * self._fetch(p))) / readers[p]
                 for p in producers(f)
             )
-            steps = nominal_volume(e for d, e in enumerate(self.boxes[f]) if f.is_pure(d))
+            steps: float = nominal_volume(e for d, e in enumerate(self.boxes[f]) if f.is_pure(d))
             steps *= nominal_volume(f.domain) / (
                 1 if f.scatters and not margins(f, self.machine.gpu) else machine.lanes
             )
@@ -252,6 +253,8 @@ class _Placer:
             once = self._steps(alone) * self._evaluation(f, alone) + self.upstream[f]
             reads = sum(math.prod(k.counts) * self._reads(f, s) for k, s in by_kernel.items())
             fetches = self._fetch(f) * (1.3 + len(by_kernel))
+            # What is kept for a pullback also takes up memory for as long as the caller waits.
+            fetches *= _KEPT if len({kernel.phase for kernel in by_kernel}) > 1 else 1
             overhead = self.machine.kernel + self.machine.compiling * (self._size(f) + 60)
             if (
                 sum(o.cost for o in best.values())

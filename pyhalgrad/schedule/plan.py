@@ -66,7 +66,7 @@ class Code(NamedTuple):
 
 @dataclass
 class Step:
-    """A kernel, called once for each tile. Expressions may use TILE(axis) and TILE(-1), the task."""
+    """A kernel, called for each tile. Expressions may use TILE(axis), and TILE(-1), the task."""
 
     code: Code
     names: list[str]  # of its stages

@@ -1,6 +1,6 @@
 """Decide which expressions are Funcs, so that placement can choose where each is computed."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ..ir.bounds import Intervals, as_clamp, demand, ranges_of
 from ..ir.expr import MEMORY, PURE_VARS, STATE, VARS, Expr
@@ -47,31 +47,33 @@ def _is_linear(index: Expr) -> bool:
     return is_affine(index) and all(a.op is Op.VAR or a.is_uniform for a in index.form[0])
 
 
+def _with_clamps(f: Func, bounds: Intervals, done: Mapping[Func, Func]) -> Func:
+    def safe(old: Expr, new: Expr) -> Expr:
+        parts = as_clamp(old)
+        if not is_gather(old) or (parts and None not in parts):
+            return new
+        return clamp(new, *map(relink, bounds.bounded(old)))
+
+    def rule(e: Expr, args: tuple[Expr, ...]) -> Expr | None:
+        if e.op is Op.READ:
+            return done[e.func].read(list(map(safe, e.args, args)), e.attr[1])
+        return state(e.type, list(map(safe, e.args, args)), e.attr) if e.op is Op.SELF else None
+
+    relink = Rewriter(rule)
+    new = f.map_exprs(relink)
+    writes = (
+        Write(tuple(map(safe, was.index, now.index)), now.values)
+        for was, now in zip(f.writes, new.writes, strict=True)
+    )
+    return new.replace(writes=tuple(writes))
+
+
 def clamp_gathers(outputs: Sequence[tuple[Func, Box]]) -> list[Func]:
     """Clamp each index that comes from data to its bounds, which NaN would otherwise escape."""
     boxes = demand(outputs)
     done: dict[Func, Func] = {}
     for f in funcs(f for f, _ in outputs):
-        bounds = Intervals(ranges_of(boxes.get(f, ()), f.domain))
-
-        def safe(old: Expr, new: Expr, bounds: Intervals = bounds) -> Expr:
-            parts = as_clamp(old)
-            if not is_gather(old) or (parts and None not in parts):
-                return new
-            return clamp(new, *map(relink, bounds.bounded(old)))
-
-        def rule(e: Expr, args: tuple[Expr, ...]) -> Expr | None:
-            if e.op is Op.READ:
-                return done[e.func].read(list(map(safe, e.args, args)), e.attr[1])
-            return state(e.type, list(map(safe, e.args, args)), e.attr) if e.op is Op.SELF else None
-
-        relink = Rewriter(rule)
-        new = f.map_exprs(relink)
-        writes = (
-            Write(tuple(map(safe, was.index, now.index)), now.values)
-            for was, now in zip(f.writes, new.writes, strict=True)
-        )
-        done[f] = new.replace(writes=tuple(writes))
+        done[f] = _with_clamps(f, Intervals(ranges_of(boxes.get(f, ()), f.domain)), done)
     return [done[f] for f, _ in outputs]
 
 

@@ -13,7 +13,7 @@ Span = tuple[int, int]
 
 
 class Result(NamedTuple):
-    """A program's output. Its short constant dimensions are spelled out, one Func for each point."""
+    """A program's output. Its short constant dimensions are spelled out, a Func for each point."""
 
     position: int
     extents: tuple[Expr, ...]

@@ -1,4 +1,4 @@
-"""How large a kernel's tiles are, and the box of each stage for the whole image and for one tile."""
+"""How large a kernel's tiles are, and each stage's box for the whole image and for one tile."""
 
 import itertools
 import math
@@ -157,7 +157,7 @@ def propagate(
     of_sink: Callable[[Body], tuple[Box, Box]],
     memory: dict[Func, Box] | None,
 ) -> None:
-    """Size every stage from the sinks back. With `memory`, for the whole image, noting its reads."""
+    """Size every stage from the sinks back. With `memory`: whole, and noting what is read."""
     needs: dict[Stage, Box] = {}
     for body in reversed(bodies):
         stage = body.stage

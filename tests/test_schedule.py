@@ -1,0 +1,89 @@
+"""Plans: whatever the tiles, the numbers stay those of NumPy and SciPy."""
+
+import re
+
+import halide as hl
+import numpy as np
+import pytest
+from scipy import ndimage, special
+
+import pyhalgrad as phg
+from pyhalgrad import filters
+
+rng = np.random.default_rng(0)
+
+
+def test_a_separable_filter_and_its_loss_fuse_with_no_image_sized_intermediate():
+    image = np.zeros((1000, 1500, 3), np.float32)
+    gradient = phg.grad(lambda s: np.mean((filters.gaussian_blur(image, s) - image) ** 2))
+    text = phg.explain(gradient, 2.0)
+    assert "vectors of" in text
+    assert float(re.search(r"at most ([\d.]+) MB", text)[1]) < 0.1
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (2, 2500), (301, 7), (131, 2111)])
+@pytest.mark.parametrize("sigma", [0.3, 9.0])
+def test_tiles_leave_no_seam_in_a_blur_or_its_transpose(shape, sigma):
+    image, cotangent, direction = rng.random((3, *shape), np.float32)
+    output, pullback = phg.vjp(filters.gaussian_blur, image, sigma)
+    np.testing.assert_allclose(
+        output, ndimage.gaussian_filter(image, sigma, mode="nearest"), atol=2e-6
+    )
+    blurred = ndimage.gaussian_filter(direction.astype(float), sigma, mode="nearest")
+    assert np.vdot(pullback(cotangent)[0], direction.astype(float)) == pytest.approx(
+        np.vdot(cotangent, blurred), rel=1e-6
+    )
+
+
+def test_a_float32_sum_of_millions_is_accurate():
+    values = rng.random((2001, 3001), np.float32)
+    assert phg.jit(np.sum)(values) == pytest.approx(values.sum(dtype=float), rel=1e-6)
+
+
+def test_private_copies_of_a_histogram_add_up():
+    a, x = hl.ImageParam(hl.Float(32), 2, "a"), hl.Var("x")
+    r = hl.RDom([(0, a.width()), (0, a.height())])
+    bins = hl.Func("bins")
+    bins[x] = 0.0
+    bins[hl.clamp(hl.i32(a[r.x, r.y] * 16), 0, 15)] += a[r.x, r.y]
+    values = rng.random((701, 903), np.float32)
+    expected = np.bincount((values.ravel() * 16).astype(int), values.ravel().astype(float))
+    np.testing.assert_allclose(
+        phg.operator(bins, inputs=[a], shape=(16,))(values), expected, rtol=1e-5
+    )
+
+
+def test_vectorised_library_functions_match_numpy_to_the_ends_of_their_range():
+    ends = [np.nan, np.inf, -np.inf, 1e20, -1e20, 0, 1e-5]
+    x = np.concatenate([np.linspace(-80, 80, 1001), ends]).astype(np.float32)
+    functions = (np.exp, np.tanh, np.log, special.erf)
+    found = phg.jit(lambda x: tuple(f(x) for f in functions))(x)
+    for f, ours in zip(functions[:3], found, strict=False):
+        with np.errstate(all="ignore"):
+            np.testing.assert_allclose(ours, f(x), rtol=2e-5, atol=1e-9)
+    np.testing.assert_allclose(found[3][:1001], special.erf(x[:1001]), atol=1e-6)
+    wide = np.linspace(-7, 7, 101)
+    np.testing.assert_allclose(phg.jit(special.erf)(wide), special.erf(wide), atol=1e-14)
+
+
+def test_tuning_keeps_the_results_and_stores_its_winner(monkeypatch, tmp_path):
+    monkeypatch.setenv("PYHALGRAD_CACHE_DIR", str(tmp_path))
+    times = iter([1.0, 0.5, *[2.0] * 20])
+    monkeypatch.setattr("pyhalgrad.tuning._measure", lambda call: (call(), next(times))[1])
+    image = rng.random((300, 400), np.float32)
+    f = phg.jit(lambda a: np.sqrt(a[1:] + a[:-1]))
+    tiles = re.search(r"x (\d+) tiles", phg.explain(f, image))[1]
+
+    result = phg.tune(f, image, seconds=600)
+
+    assert (result.before, result.after) == (1.0, 0.5)
+    assert result.tried > 2
+    assert int(re.search(r"x (\d+) tiles", phg.explain(f, image))[1]) < int(tiles)
+    np.testing.assert_allclose(f(image), np.sqrt(image[1:] + image[:-1]), rtol=1e-6)
+
+
+def test_tuning_needs_a_program_and_some_time():
+    with pytest.raises(ValueError, match="nothing to tune"):
+        phg.tune(lambda: 1)
+    with pytest.raises(ValueError, match="seconds"):
+        phg.tune(filters.gaussian_blur, np.ones((4, 4)), seconds=0)
