@@ -103,7 +103,7 @@ def _funcs(work: str, output: hl.Func, other: FixedImage, inputs: dict[str, Any]
 def compiled(problem: Problem, scheduler: str, work: str) -> Callable[[], Sequence[Any]]:
     """Inputs are clamped only if Halide would otherwise refuse to run, since clamps cost time."""
     # Its errors are exceptions; what it prints is hundreds of warnings about its own schedules.
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     try:
         run = _compiled(problem, scheduler, work, clamps=False)
         run()

@@ -11,8 +11,8 @@ from ..runtime import programs
 class BuiltOperator(Operator):
     def with_shape(self, shape: Any) -> Operator:
         """This operator with another output shape, given as `phg.operator` takes it."""
-        source, settings, _, *rest = self._arguments
-        return Operator(source, settings, shape, *rest)
+        source, settings, _, relax, channel_axis, name = self._arguments
+        return Operator(source, settings, shape, relax, channel_axis, name)
 
 
 def populate(module: ModuleType, data: bytes) -> None:

@@ -28,7 +28,7 @@ def _pairs(words: Iterable[str]) -> dict[str, str]:
 def _read_pipelines(args: Namespace) -> Iterator[Pipeline]:
     params = _pairs(args.params)
     shapes = {name: tuple(map(int, text.split("x"))) for name, text in _pairs(args.shapes).items()}
-    classes = []
+    classes: list[type] = []
     for path in args.generators:
         if not (found := generators.load_generators(path)):
             raise ValueError(f"{path} has no @hl.generator class")
