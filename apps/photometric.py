@@ -133,10 +133,13 @@ def align(views: Views) -> Unknowns:
     found = {"pose": np.zeros(6, np.float32)} | dict.fromkeys(MAPS, np.ones((1, 1), np.float32))
     for level in pyramid:
         size = level.images.shape[2:]
+        if level is not views:  # Depths would otherwise fit the aliasing, and trap the pose.
+            soft = ndimage.gaussian_filter(level.images, 0.8, mode="nearest", axes=(2, 3))
+            level = Views(soft, level.cameras)
         found |= {name: transform.resize(found[name], size, mode="edge") for name in MAPS}
         # Small levels are cheap, and leave the large ones little to do.
         effort = (8, 50) if min(size) < 200 else (4, 60) if min(size) < 400 else (3, 40)
-        found = refine(level, found, {}, Weights(smoothness=0.05), *effort)
+        found = refine(level, found, {}, Weights(smoothness=0.04), *effort)
     return found
 
 
