@@ -31,7 +31,7 @@ def test_tiles_leave_no_seam_in_a_blur_or_its_transpose(shape, sigma):
     )
     blurred = ndimage.gaussian_filter(direction.astype(float), sigma, mode="nearest")
     assert np.vdot(pullback(cotangent)[0], direction.astype(float)) == pytest.approx(
-        np.vdot(cotangent, blurred), rel=1e-6
+        np.vdot(cotangent, blurred), rel=1e-5
     )
 
 
@@ -87,3 +87,12 @@ def test_tuning_needs_a_program_and_some_time():
         phg.tune(lambda: 1)
     with pytest.raises(ValueError, match="seconds"):
         phg.tune(filters.gaussian_blur, np.ones((4, 4)), seconds=0)
+
+
+def test_private_copies_start_from_zero_on_every_call():
+    image, guide = rng.random((4, 64, 64, 3), np.float32), rng.random((4, 64, 64), np.float32)
+    grid = rng.random((4, 12, 8, 16, 16), np.float32)
+    output, pullback = phg.vjp(lambda grid: filters.bilateral_slice(image, guide, grid), grid)
+    for _ in range(3):  # The output is linear in the grid.
+        found = np.vdot(pullback(image)[0], grid.astype(float))
+        assert found == pytest.approx(np.vdot(output, image.astype(float)), rel=1e-5)

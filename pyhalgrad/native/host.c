@@ -142,7 +142,7 @@ halide_buffer_t *phg_crop(phg_buffer *part, const phg_buffer *whole, const int64
 /* Set one slice of the outermost dimension. */
 void phg_fill(const phg_buffer *b, int64_t slice, const void *value) {
     size_t bytes = (b->raw.type.bits + 7) / 8, size = b->dim[b->raw.dimensions - 1].stride * bytes;
-    uint8_t *start = b->raw.host + slice * size;
+    uint8_t *start = b->raw.host + (slice - b->dim[b->raw.dimensions - 1].min) * size;
     memset(start, 0, size);
     if (memcmp(start, value, bytes))
         for (size_t i = 0; i < size; i += bytes) memcpy(start + i, value, bytes);

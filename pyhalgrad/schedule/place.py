@@ -152,6 +152,8 @@ class _Placer:
             choices = [v for v in (row_of(f, whole), lane_of(f, whole)) if v is not None][:1]
         elif f.kind is Kind.FOLD:
             across = [rvar(d) for d, ends in enumerate(f.domain) if is_wide(ends)]
+            if any(p in self.tasks for p in producers(f)):
+                across = []  # Private copies lie far apart, and there may be only two.
             choices = across if f in self.tasks else choices + across * (not self.machine.gpu)
 
         def cost(v: Expr) -> float:
