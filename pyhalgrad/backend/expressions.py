@@ -101,7 +101,7 @@ def _tanh(x: hl.Expr) -> hl.Expr:
     if x.type().bits() != 32:
         return hl.tanh(x)
     series = [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925]
-    far = 1 - 2 / (_exp(2 * hl.min(hl.abs(x), 20)) + 1)
+    far = 1 - 2 / (_exp(2 * hl.abs(x)) + 1)
     return hl.select(
         hl.abs(x) >= 0.3125, hl.select(x < 0, -far, far), x * _polynomial(x * x, series, F32)
     )
