@@ -13,6 +13,7 @@ from processes import ROOT, run
 
 import pyhalgrad as phg
 from pyhalgrad import filters
+from pyhalgrad.target import host_targets
 
 RNG = np.random.default_rng(0)
 IMAGE = RNG.random((201, 303, 3), np.float32)
@@ -197,7 +198,8 @@ def exercise():
 @pytest.mark.skipif(not shutil.which("valgrind"), reason="valgrind is not installed")
 def test_kernels_and_glue_are_clean_under_valgrind(tmp_path):
     # Valgrind knows no AVX-512. The first run fills the cache.
-    variables = os.environ | {"HL_JIT_TARGET": "x86-64-linux-avx2-avx-f16c-fma-sse41"}
+    best, *others = host_targets()
+    variables = os.environ | ({"HL_JIT_TARGET": others[0].name} if "avx512" in best.name else {})
     variables |= {"PYTHONPATH": f"{ROOT}:{os.path.dirname(__file__)}", "PYTHONMALLOC": "malloc"}
     command = [sys.executable, "-c", "import test_robustness; test_robustness.exercise()"]
     subprocess.run(command, env=variables, check=True)

@@ -24,6 +24,8 @@ from .stages import Kernel, Result, Span, Stage
 # Halide's compile time grows faster than linearly, so neither stages nor kernels may grow large.
 _STAGE_SIZE, _KERNEL_SIZE, _KERNEL_STAGES = 700, 2200, 32
 _TUPLE = {Kind.MAP: 32, Kind.FOLD: 12}  # Funcs in one stage
+# Halide works on each of a stage's Funcs alone, so it repeats a chain that is inlined in them all.
+_SHARED_CHAIN, _SHARING = 12, 8
 _TAPS = 36
 _KEPT = 1.25
 _WINDOW = 16  # a Func with more values than this for each pixel is stored only for a large gain
@@ -89,6 +91,7 @@ class _Placer:
         self.boxes |= {f: f.domain for f in self.order if f.is_input}
         self.long = {f: [d for d, e in enumerate(self.boxes[f]) if is_long(e)] for f in self.order}
         self.sites: dict[Func, Sites] = defaultdict(dict)
+        self.chains: dict[tuple[Func, Stage], int] = defaultdict(int)  # inlined Funcs in between
         self.kernels: list[Kernel] = []
         self.traffic = 0.0
         self.arithmetic = cache(lambda f: costs.arithmetic(f.exprs, machine.lanes))
@@ -199,8 +202,10 @@ class _Placer:
             s.size + size * len(i) <= _STAGE_SIZE and (self.machine.gpu or not s.margins)
             for s, i in sites.items()
         )
+        is_deep = any(self.chains[f, s] >= _SHARED_CHAIN and len(s.funcs) > _SHARING for s in sites)
         if (
             f.kind is Kind.MAP
+            and not is_deep
             and f.attr is not PACKED
             and (size <= 2 or (fits and size * len(uses) <= room))
         ):
@@ -297,7 +302,9 @@ class _Placer:
     def _note(self, f: Func, stage: Stage, index: Index | None = None) -> None:
         """`stage` evaluates `f`, so it is a site of each of f's reads."""
         change = substitution(dict(zip(variables(f.rank), index or (), strict=False)))
+        chain = 0 if index is None else self.chains[f, stage] + 1
         for read in reads_of(f):
+            self.chains[read.func, stage] = max(self.chains[read.func, stage], chain)
             self.sites[read.func].setdefault(stage, {})[tuple(map(change, read.args))] = None
         stage.size += self._size(f) - (index is not None)
         stage.work += self._steps(stage, index) * self.arithmetic(f)
