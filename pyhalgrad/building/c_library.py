@@ -55,9 +55,10 @@ def write_header(module: str, functions: Sequence[Function]) -> str:
     ]
     for f in functions:
         # Names stay in comments, where one like `default` or `errno` does no harm.
+        notes = (a.name + f": {a.dtype}, {a.rank}-D" * bool(a.rank) for a in f.arguments)
         parameters = (
-            f"\n    {_type(a).strip()} {_comment(a.name + f': {a.dtype}, {a.rank}-D' * bool(a.rank))}"
-            for a in f.arguments
+            f"\n    {_type(a).strip()} {_comment(note)}"
+            for a, note in zip(f.arguments, notes, strict=True)
         )
         lines += [_comment(f.documentation)] if f.documentation else []
         lines.append(f"int {f.name}({','.join(parameters)});\n")
