@@ -5,6 +5,7 @@ import math
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -28,24 +29,32 @@ class Parameter:
     def is_positional(self) -> bool:
         return self.kind not in ("count", "option")
 
-    @property
+    @cached_property
     def is_whole_number(self) -> bool:
         return not self.ndim and self.dtype is not None and self.dtype.kind in "iu"
+
+    @cached_property
+    def _whole_range(self) -> tuple[int, int]:
+        limits = np.iinfo(self.dtype or int)
+        return limits.min, limits.max
 
     def lifted(self, key: str, value: Any) -> Traced:
         if self.kind == "count":
             if value is None and self.default is None:
                 return lift(-1.0)
             value = known(value)
-            if not isinstance(value, numbers.Integral) or not self.low <= int(value) <= self.high:
+            if (
+                not isinstance(value, (int, numbers.Integral))
+                or not self.low <= int(value) <= self.high
+            ):
                 raise ValueError(
                     f"'{key}' must be a whole number from {self.low} to {self.high}, not {value!r}"
                 )
         value = lift(value, f"'{key}'")
         number = value.number
         if self.is_whole_number and number is not None:
-            limits = np.iinfo(self.dtype or int)
-            if not limits.min <= float(number) <= limits.max or float(number) % 1:
+            least, most = self._whole_range
+            if not least <= float(number) <= most or float(number) % 1:
                 raise ValueError(
                     f"'{key}' must be a whole number that fits {self.dtype}, not {number!r}"
                 )

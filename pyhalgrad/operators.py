@@ -6,8 +6,8 @@ import numbers
 import sys
 import warnings
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,13 +20,22 @@ from .shapes import Geometry, Shape, declared_geometry, plain_geometry, plain_la
 from .target import chosen_target
 from .tracing.graph import Graph, is_recording
 from .tracing.templates import Template, Use, apply_template, take_output
-from .tracing.values import FLOAT64, OWN, Traced, is_foreign, lift, tracing
+from .tracing.values import FLOAT64, OWN, Link, Traced, is_foreign, lift, tracing
 
 _REMEMBERED_CALLS = 256
 
 # By their `_key`: a graph of torch.compile's can hold a string, but not an operator.
 live_operators: "weakref.WeakValueDictionary[str, Operator]" = weakref.WeakValueDictionary()
 _keys = itertools.count()
+
+
+class _Form(NamedTuple):
+    """What a call's nodes are made of, which its options, shapes and types decide."""
+
+    use: Use
+    axes: Shape
+    links: tuple[Link, ...]
+    outputs: tuple[tuple[str, Shape, np.dtype, tuple[Link, ...]], ...]
 
 
 class Operator:
@@ -67,6 +76,14 @@ class Operator:
             dict(sorted(found.items(), key=lambda item: item[1].kind == "count")) | options
         )
         self._positional = [key for key, p in self.parameters.items() if p.is_positional]
+        self._options = list(options)
+        self._counts = [key for key, p in found.items() if p.kind == "count"]
+        self._limited = tuple(
+            (i, key, p.low, p.high)
+            for i, (key, p) in enumerate(found.items())
+            if isinstance(self._declared.get(key), declare.Scalar)
+        )
+        self._forms: dict[tuple, _Form] = {}
         self._reals = {
             key for key, p in found.items() if p.dtype is not None and p.dtype.kind == "f"
         }
@@ -87,7 +104,7 @@ class Operator:
         return Operator, (next(iter(self._variants.values()))[0], {}, *rest)
 
     def _variant(self, options: tuple[tuple[str, Any], ...]) -> tuple[Source, Template]:
-        if any(not isinstance(v, Hashable) for _, v in options) or options not in self._variants:
+        if not all([type(v).__hash__ for _, v in options]) or options not in self._variants:
             source, settings, _, relax, *_ = self._arguments
             for key, value in options:
                 choices = self._declared[key].choices
@@ -124,14 +141,14 @@ class Operator:
             data = [values[s] if type(s) is str else s for s in sources]
             results = call.run([float(x) if isinstance(x, int) else x for x in data])
         else:
-            results = self._trace(values, channel_axis, signature)
+            results = self._first_call(values, channel_axis, signature)
         return results[0] if len(results) == 1 else tuple(results)
 
     def _signature(self, values: Mapping[str, Any], channel_axis: int | None) -> tuple | None:
         """What a call on arrays and numbers must share with an earlier one to skip tracing."""
         if callable(self._shape) or is_recording():
             return None
-        parts: list[Any] = [channel_axis, chosen_target()]
+        parts: list[Any] = [channel_axis]
         for key, value in values.items():
             kind = type(value)
             if kind is np.ndarray and value.ndim and value.dtype != np.int64:
@@ -146,62 +163,14 @@ class Operator:
                 parts.append(frameworks.signature(value, f"'{key}'"))
             else:
                 return None
-        return tuple(parts)
+        return (*parts, chosen_target())
 
-    def _trace(
+    def _first_call(
         self, values: dict[str, Any], channel_axis: int | None, signature: tuple | None
     ) -> list[Any]:
-        options = tuple((k, v) for k, v in values.items() if self.parameters[k].kind == "option")
-        if channel_axis is not None and not isinstance(channel_axis, numbers.Integral):
-            raise TypeError(f"channel_axis must be an integer or None, not {channel_axis!r}")
-        source, template = self._variant(options)
-        given = {
-            port.name: self.parameters[port.name].lifted(port.name, values[port.name])
-            for port in source.inputs
-        }
-        geometry = self._geometry(source, template, given, values, channel_axis)
-        reals = [
-            x for key, x in given.items() if x.ndim and not x.is_weak and self._sets_precision(key)
-        ]
-        if not reals and not self._is_filter:
-            reals = [x for x in given.values() if x.dtype.kind == "f" and not x.is_weak]
-        in_float64 = not reals or any(x.dtype == FLOAT64 for x in reals)
-        inputs = [
-            self.parameters[key].converted(key, x, blank.type, self._is_filter)
-            for (key, x), blank in zip(given.items(), template.inputs, strict=False)
-        ]
-        constants = [lift(constant) for constant in template.constants]
-        links = [
-            ((len(inputs) + i, a), n)
-            for i, x in enumerate(constants)
-            for a, n in enumerate(x.shape)
-        ]
-        layouts = (*geometry.inputs, *(plain_layout(x.ndim) for x in constants))
-        limited = [
-            (i, key, self.parameters[key])
-            for i, key in enumerate(given)
-            if isinstance(self._declared.get(key), declare.Scalar)
-        ]
-        for _, key, p in limited:
-            given[key].valid_range = (
-                max(p.low, given[key].valid_range[0]),
-                min(p.high, given[key].valid_range[1]),
-            )
-        ranges = tuple((i, key, p.low, p.high) for i, key, p in limited)
-        use = Use(template, in_float64, layouts, tuple(geometry.outputs), ranges)
-        axes = [n for shape in geometry.results for n in shape]
-        node = Traced(
-            apply_template, use, inputs + constants, axes, FLOAT64, [*geometry.links, *links]
-        )
-        outputs, start = [], 0
-        for i, (output, shape) in enumerate(
-            zip(template.program.outputs, geometry.results, strict=True)
-        ):
-            dtype = FLOAT64 if in_float64 and output.func.type == F32 else output.func.type.dtype
-            ties = [((OWN, axis), (0, start + axis)) for axis in range(len(shape))]
-            outputs.append(Traced(take_output, i, [node], shape, dtype, ties))
-            outputs[-1].label, start = output.func.name, start + len(shape)
-        if any(isinstance(value, Traced) for value in values.values()) or (
+        """Trace a call; and unless it is part of a larger trace, run and remember it."""
+        given, outputs = self._trace(values, channel_axis)
+        if any([isinstance(value, Traced) for value in values.values()]) or (
             tracing.depth and any(x.rule for x in given.values())
         ):
             return outputs
@@ -215,32 +184,106 @@ class Operator:
         self._calls[signature] = call, [keys.get(id(leaf), leaf.data) for leaf in graph.leaves]
         return call.run([leaf.data for leaf in graph.leaves])
 
-    def _sets_precision(self, key: str) -> bool:
-        """A filter's parameter arrays follow its images."""
-        return not self._is_filter or self.parameters[key].kind == "image"
+    def _trace(
+        self, values: Mapping[str, Any], channel_axis: int | None
+    ) -> tuple[dict[str, Traced], list[Traced]]:
+        """The pipeline's inputs by name, and its outputs."""
+        if channel_axis is not None and not isinstance(channel_axis, (int, numbers.Integral)):
+            raise TypeError(f"channel_axis must be an integer or None, not {channel_axis!r}")
+        options = tuple([(key, values[key]) for key in self._options])
+        source, template = self._variant(options)
+        given = {key: self.parameters[key].lifted(key, values[key]) for key, _, _ in source.inputs}
+        form = self._form(options, given, values, channel_axis)
+        inputs = [
+            self.parameters[key].converted(key, x, blank.type, self._is_filter)
+            for (key, x), blank in zip(given.items(), template.inputs, strict=False)
+        ]
+        inputs += map(lift, template.constants)
+        for _, key, low, high in self._limited:
+            least, most = given[key].valid_range
+            given[key].valid_range = max(low, least), min(high, most)
+        node = Traced(apply_template, form.use, inputs, form.axes, FLOAT64, form.links)
+        outputs = []
+        for i, (name, shape, dtype, links) in enumerate(form.outputs):
+            outputs.append(Traced(take_output, i, [node], shape, dtype, links))
+            outputs[-1].label = name
+        return given, outputs
 
-    def _geometry(
+    def _form(
         self,
-        source: Source,
-        template: Template,
+        options: tuple[tuple[str, Any], ...],
         given: Mapping[str, Traced],
         values: Mapping[str, Any],
         channel_axis: int | None,
-    ) -> Geometry:
-        shapes = {key: x.shape for key, x in given.items()}
-        if self._is_filter:
-            fixed = {key: value for key, value in values.items() if key not in self._positional}
-            resize = getattr(self._arguments[0], "output_shape", None)
-            bound = resize and (lambda *sides: resize(*sides, **fixed))
-            return declared_geometry(self._declared, shapes, source.outputs, channel_axis, bound)
+    ) -> _Form:
+        counts = {key: arguments.known(values[key]) for key in self._counts}
+        source, template = self._variant(options)
+        wanted = None if self._is_filter else self._result_shapes(values, len(source.outputs))
+        key = (
+            options, channel_axis, wanted, *counts.values(),
+            *[(x.shape, x.dtype, x.is_weak) for x in given.values()],
+        )  # fmt: skip
+        if (form := self._forms.get(key)) is None:
+            shapes = {name: x.shape for name, x in given.items()}
+            if self._is_filter:
+                geometry = self._filter_geometry(
+                    source, shapes, channel_axis, counts | dict(options)
+                )
+            else:
+                geometry = plain_geometry(
+                    source.inputs, list(shapes.values()), source.outputs, template.fixed_extents,
+                    channel_axis, wanted,
+                )  # fmt: skip
+            if len(self._forms) >= _REMEMBERED_CALLS:
+                self._forms.clear()
+            form = _form_of(template, geometry, self._is_in_float64(given), self._limited)
+            self._forms[key] = form
+        return form
+
+    def _result_shapes(self, values: Mapping[str, Any], count: int) -> tuple[Shape, ...] | None:
         wanted = self._shape
         if callable(wanted):
             wanted = wanted(*(arguments.known(values[key]) for key in self._positional))
-        results = None if wanted is None else _shapes(wanted, len(source.outputs))
-        found, fixed_extents = list(shapes.values()), template.fixed_extents
-        return plain_geometry(
-            source.inputs, found, source.outputs, fixed_extents, channel_axis, results
-        )
+        return None if wanted is None else tuple(_shapes(wanted, count))
+
+    def _filter_geometry(
+        self,
+        source: Source,
+        shapes: Mapping[str, Shape],
+        channel_axis: int | None,
+        fixed: Mapping[str, Any],
+    ) -> Geometry:
+        resize = getattr(self._arguments[0], "output_shape", None)
+        bound = resize and (lambda *sides: map(int, resize(*sides, **fixed)))
+        return declared_geometry(self._declared, shapes, source.outputs, channel_axis, bound)
+
+    def _is_in_float64(self, given: Mapping[str, Traced]) -> bool:
+        """A filter's parameter arrays follow its images."""
+        typed = {key: x for key, x in given.items() if not x.is_weak}
+        reals = [
+            x
+            for key, x in typed.items()
+            if x.ndim and (not self._is_filter or self.parameters[key].kind == "image")
+        ]
+        if not reals and not self._is_filter:
+            reals = [x for x in typed.values() if x.dtype.kind == "f"]
+        return not reals or any(x.dtype == FLOAT64 for x in reals)
+
+
+def _form_of(template: Template, geometry: Geometry, in_float64: bool, ranges: tuple) -> _Form:
+    layouts, links = [*geometry.inputs], [*geometry.links]
+    for constant in template.constants:
+        links += [((len(layouts), axis), n) for axis, n in enumerate(np.shape(constant))]
+        layouts.append(plain_layout(np.ndim(constant)))
+    axes: list[int] = []
+    outputs = []
+    for (func, *_), shape in zip(template.program.outputs, geometry.results, strict=True):
+        dtype = FLOAT64 if in_float64 and func.type == F32 else func.type.dtype
+        ties = tuple(((OWN, axis), (0, len(axes) + axis)) for axis in range(len(shape)))
+        outputs.append((func.name, shape, dtype, ties))
+        axes += shape
+    use = Use(template, in_float64, tuple(layouts), tuple(geometry.outputs), ranges)
+    return _Form(use, tuple(axes), tuple(links), tuple(outputs))
 
 
 def _shapes(shape: Any, count: int) -> list[Shape]:

@@ -27,18 +27,17 @@ from .tracing.values import Traced, is_foreign, leaf, lift, traced, tracing
 Argnums = int | Sequence[int]
 
 
-def _uncompiled(f: Callable) -> Callable:
+def _call_uncompiled(f: Callable, /, *args: Any, **named: Any) -> Any:
     """Keeps torch.compile from tracing our own tracing."""
+    if "torch._dynamo" not in sys.modules:
+        return f(*args, **named)
+    from .frameworks.torch_compile import call_uncompiled
 
-    @functools.wraps(f)
-    def wrapped(*args: Any, **named: Any) -> Any:
-        if "torch._dynamo" not in sys.modules:
-            return f(*args, **named)
-        from .frameworks.torch_compile import call_uncompiled
+    return call_uncompiled(f, args, named)
 
-        return call_uncompiled(f, args, named)
 
-    return wrapped
+def _uncompiled(f: Callable) -> Callable:
+    return functools.wraps(f)(lambda *args, **named: _call_uncompiled(f, *args, **named))
 
 
 def finish(tree: Any) -> Any:
@@ -59,6 +58,20 @@ def _marked(x: Any, name: ArgumentName) -> tuple[Traced, Traced]:
     return mark(lift(x, f"'{name}'") if value is None else value, Label(name.path[-1], name))
 
 
+def _positions(argnums: Argnums, count: int) -> tuple[bool, Sequence[int]]:
+    """Whether `argnums` is a single number, and the positions that it names."""
+    is_one = not isinstance(argnums, (range, tuple, list)) and (
+        type(argnums) is int or not np.ndim(argnums)
+    )
+    given: Any = [argnums] if is_one else argnums
+    numbers = [i % count for i in map(operator.index, given) if -count <= i < count]
+    if len(set(numbers)) < len(given):
+        raise ValueError(
+            f"argnums={argnums} must name distinct ones of the {count} positional arguments"
+        )
+    return is_one, numbers
+
+
 class _Trace:
     """`f`, called with some of its arguments marked for differentiation."""
 
@@ -70,25 +83,19 @@ class _Trace:
         named: dict[str, Any],
         has_aux: bool = False,
     ) -> None:
-        is_one = np.ndim(argnums) == 0
-        numbers = [operator.index(i) for i in np.ravel(argnums)]
-        if not all(-len(args) <= i < len(args) for i in numbers) or len(
-            {i % len(args) for i in numbers}
-        ) < len(numbers):
-            raise ValueError(
-                f"argnums={argnums} must name distinct ones of the {len(args)} positional arguments"
-            )
-        self.primals = args[numbers[0]] if is_one else tuple(args[i] for i in numbers)
+        is_one, numbers = _positions(argnums, len(args))
+        self.primals = args[numbers[0]] if is_one else tuple([args[i] for i in numbers])
         self.marks: list[Traced] = []
         self.aux: Any
         given = list(args)
         with traced(order=1):
-            for i in (i % len(args) for i in numbers):
-                found = [
-                    _marked(x, ArgumentName(f, path)) for path, x in trees.paths(args[i], (i,))
-                ]
-                self.marks += [m for m, _ in found]
-                given[i] = trees.with_leaves(args[i], (x for _, x in found))
+            for i in numbers:
+                seen = []
+                for path, x in trees.paths(args[i], (i,)):
+                    marked, shown = _marked(x, ArgumentName(f, path))
+                    self.marks.append(marked)
+                    seen.append(shown)
+                given[i] = trees.with_leaves(args[i], seen)
             result = f(*given, **named)
             if has_aux and not (isinstance(result, tuple) and len(result) == 2):
                 raise TypeError("with has_aux, the function must return a pair (value, aux)")
@@ -196,21 +203,20 @@ def vjp(f: Callable, *primals: Any) -> tuple[Any, Callable[[Any], tuple]]:
     """`f(*primals)`, and a function from a cotangent of it to a gradient for each of `primals`."""
     trace = _Trace(f, primals, range(len(primals)), {})
 
-    @_uncompiled
     def recompute(cotangent: Any) -> tuple:
         return finish(
             trace.pull(_matching(trace.result, trace.outputs, cotangent, "the cotangent"))
         )
 
     if tracing.depth:
-        return trace.result, recompute
+        return trace.result, functools.partial(_call_uncompiled, recompute)
     blanks = [leaf(None, y.shape, y.dtype) for y in trace.outputs]
     graph = Graph(trace.outputs, pull_back(trace.outputs, trace.marks, blanks))
     # The pullback works on copies, so that changing a primal afterwards cannot mislead it.
     graph.snapshot()
     started = graph.bind().start([x.data for x in graph.leaves]) if trace.marks and blanks else None
     if started is None:
-        return finish(trace.result), recompute
+        return finish(trace.result), functools.partial(_call_uncompiled, recompute)
     results, resume = started
 
     def pullback(cotangent: Any) -> tuple:
@@ -218,7 +224,7 @@ def vjp(f: Callable, *primals: Any) -> tuple[Any, Callable[[Any], tuple]]:
         found = None if tracing.depth else resume([x.data for x in given])
         return recompute(cotangent) if found is None else trees.with_leaves(trace.primals, found)
 
-    return trees.with_leaves(trace.result, results), _uncompiled(pullback)
+    return trees.with_leaves(trace.result, results), functools.partial(_call_uncompiled, pullback)
 
 
 @_uncompiled

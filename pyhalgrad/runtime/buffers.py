@@ -25,6 +25,8 @@ def is_dense(array: np.ndarray) -> bool:
 
 
 def copied(array: np.ndarray) -> np.ndarray:
+    if array.nbytes < _POOLED and array.dtype.isnative:
+        return np.array(array, order="C")
     result = empty(array.shape, array.dtype.newbyteorder("="))
     if array.nbytes >= _POOLED and is_dense(array):
         _native.copy(result, array, get_num_threads())

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -184,17 +185,24 @@ def _elementwise(lowering: Lowering, step: Step, *inputs: Func) -> Func:
     )
 
 
-def elementwise(name: str, operands: Sequence[Traced], dtype: np.dtype) -> Traced:
-    """`operands` have the types that the operation works in; they are broadcast here."""
-    shape = np.broadcast_shapes(*(x.shape for x in operands))
+@lru_cache(maxsize=4096)
+def _broadcast(name: str, *shapes: tuple[int, ...]) -> tuple[tuple, tuple[int, ...], tuple]:
+    """The params, the shape and the links of an elementwise node."""
+    shape = np.broadcast_shapes(*shapes)
     links: list[Link] = []
     stretched = []
-    for i, x in enumerate(operands):
-        lead = len(shape) - x.ndim
-        stretched.append(tuple(a for a, n in enumerate(x.shape) if n != shape[lead + a]))
-        links += [((OWN, lead + a), (i, a)) for a in range(x.ndim) if a not in stretched[-1]]
-    result = Traced(_elementwise, (name, tuple(stretched)), operands, shape, dtype, links)
-    result.is_weak = not shape and all(x.is_weak for x in operands)
+    for i, own in enumerate(shapes):
+        lead = len(shape) - len(own)
+        stretched.append(tuple(a for a, n in enumerate(own) if n != shape[lead + a]))
+        links += [((OWN, lead + a), (i, a)) for a in range(len(own)) if a not in stretched[-1]]
+    return (name, tuple(stretched)), shape, tuple(links)
+
+
+def elementwise(name: str, operands: Sequence[Traced], dtype: np.dtype) -> Traced:
+    """`operands` have the types that the operation works in; they are broadcast here."""
+    params, shape, links = _broadcast(name, *[x.shape for x in operands])
+    result = Traced(_elementwise, params, operands, shape, dtype, links)
+    result.is_weak = not shape and all([x.is_weak for x in operands])
     return result
 
 
@@ -221,7 +229,7 @@ def real_behind(x: Traced) -> Traced | None:
 
 
 def astype(x: Traced, dtype: Any) -> Traced:
-    dtype = np.dtype(dtype)
+    dtype = dtype if isinstance(dtype, np.dtype) else np.dtype(dtype)
     if x.is_weak and type(x.number) is int and x.rule is None and dtype.kind == "f":
         x = lift(float(x.number))  # So that 2 and 2.5 make the same program.
     if x.dtype == dtype:

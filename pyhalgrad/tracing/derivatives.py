@@ -135,12 +135,8 @@ def _vjp(lowering: Lowering, step: Step, *inputs: Func) -> list[Func]:
 def pull_back(
     outputs: Sequence[Traced], marks: Sequence[Traced], cotangents: Sequence[Traced]
 ) -> list[Traced]:
-    inputs = [
-        *outputs,
-        *(astype(c, y.dtype) for c, y in zip(cotangents, outputs, strict=True)),
-        *marks,
-    ]
-    node = Traced(_vjp, len(outputs), inputs, (), FLOAT64, _pairs(outputs))
+    given = [astype(c, y.dtype) for c, y in zip(cotangents, outputs, strict=True)]
+    node = Traced(_vjp, len(outputs), [*outputs, *given, *marks], (), FLOAT64, _pairs(outputs))
     return [pick(node, i, m) for i, m in enumerate(marks)]
 
 
@@ -172,7 +168,8 @@ def _on_basis(lowering: Lowering, step: Step, f: Func, given: Func) -> Func:
 
 def on_basis(linear: Traced, given: Traced) -> Traced:
     """`linear` for each unit array in place of `given`, stacked along leading axes."""
-    links = same_axes(given.ndim, 1) + [((OWN, given.ndim + a), (0, a)) for a in range(linear.ndim)]
+    links = [*same_axes(given.ndim, 1)]
+    links += [((OWN, given.ndim + a), (0, a)) for a in range(linear.ndim)]
     return Traced(_on_basis, None, [linear, given], given.shape + linear.shape, linear.dtype, links)
 
 
@@ -204,7 +201,7 @@ def _held(lowering: Lowering, step: Step, f: Func, *pairs: Func) -> Func:
 def with_radii_of(output: Traced, pairs: Sequence[tuple[Traced, Traced]]) -> Traced:
     """`output`, with each extent that is derived from a mark derived from its partner instead."""
     inputs = [output, *(x for pair in pairs for x in pair)]
-    links = same_axes(output.ndim)
+    links = [*same_axes(output.ndim)]
     links += [
         link for i, (m, _) in enumerate(pairs) for link in same_axes(m.ndim, 2 * i + 1, 2 * i + 2)
     ]

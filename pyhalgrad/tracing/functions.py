@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,8 @@ def _kind(x: Traced) -> Any:
 
 
 def _converted(x: Traced, dtype: np.dtype) -> Traced:
+    if x.dtype is dtype:
+        return x
     result = arrays.astype(x, dtype)
     result.is_weak = x.is_weak
     return result
@@ -32,8 +35,15 @@ def _whole_power(x: Traced, n: int) -> Traced:
         return 1.0 / _whole_power(x, -n)
     if n < 2:
         return x if n else _full_like(x, 1)
-    half = np.square(_whole_power(x, n // 2))
-    return half * x if n % 2 else half  # type: ignore[return-value]
+    half = call_ufunc(np.square, [_whole_power(x, n // 2)])
+    return half * x if n % 2 else half
+
+
+@cache
+def _promoted(ufunc: np.ufunc, *kinds: Any) -> tuple[tuple[np.dtype, ...], np.dtype]:
+    """The types that `ufunc` converts its operands to, and its result's."""
+    *types, dtype = ufunc.resolve_dtypes((*kinds, None))
+    return tuple(types), dtype
 
 
 def call_ufunc(ufunc: np.ufunc, args: Sequence[Any]) -> Any:
@@ -42,19 +52,19 @@ def call_ufunc(ufunc: np.ufunc, args: Sequence[Any]) -> Any:
         return _COMPOSITE_UFUNCS[name](*args)
     if name not in arrays.ELEMENTWISE:
         raise unsupported(f"np.{name}")
-    operands = [lift(arg) for arg in args]
     if name == "power" and type(args[1]) is int and abs(args[1]) <= 64:
-        return _whole_power(operands[0], args[1])
-    *types, dtype = ufunc.resolve_dtypes((*map(_kind, operands), None))
+        return _whole_power(lift(args[0]), args[1])
+    operands = [lift(arg) for arg in args]
+    types, dtype = _promoted(ufunc, *[_kind(x) for x in operands])
     if name in _COMPARISONS and any(x.is_weak and x.dtype.kind == "i" for x in operands):
         # As in NumPy, `uint8 < 300` is true, though 300 is no uint8.
-        types = [np.dtype("int64") if t.kind in "iuO" else t for t in types]
+        types = tuple(np.dtype("int64") if t.kind in "iuO" else t for t in types)
     return arrays.elementwise(name, list(map(_converted, operands, types)), dtype)
 
 
 def _where(condition: Any, x: Any, y: Any) -> Traced:
     x, y = lift(x), lift(y)
-    dtype = np.maximum.resolve_dtypes((_kind(x), _kind(y), None))[-1]
+    dtype = _promoted(np.maximum, _kind(x), _kind(y))[1]
     return arrays.elementwise(
         "where", [lift(condition), _converted(x, dtype), _converted(y, dtype)], dtype
     )
@@ -78,7 +88,7 @@ _sum = _reducer(Op.ADD)
 def _mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Traced:
     x = lift(a)
     dtype = dtype or (x.dtype if x.dtype.kind == "f" else FLOAT64)
-    count = math.prod(x.shape[axis] for axis in arrays.reduced_axes(x, axis))
+    count = math.prod([x.shape[axis] for axis in arrays.reduced_axes(x, axis)])
     wide = np.promote_types(dtype, np.float32)  # A float16 sum would overflow.
     return (_sum(x, axis, wide, keepdims=keepdims) * (1 / count)).astype(dtype)
 

@@ -89,6 +89,20 @@ def executable_for(structure: Structure, target: Target | None) -> Executable:
     return executable
 
 
+def _numbered(outputs: Sequence[Traced]) -> dict[Traced, int]:
+    """Every node after its inputs, depth first and from the left."""
+    number: dict[Traced, int] = {}
+    stack = [*reversed(outputs)]
+    while stack:
+        node, height = stack[-1], len(stack)
+        for x in reversed(node.inputs):
+            if x not in number:
+                stack.append(x)
+        if len(stack) == height:
+            number.setdefault(stack.pop(), len(number))
+    return number
+
+
 class Graph:
     """All that `outputs` depend on. `later` are further outputs, which phase 1 computes."""
 
@@ -96,30 +110,20 @@ class Graph:
         self, outputs: Sequence[Traced], later: Sequence[Traced] = (), in_float64: bool = False
     ) -> None:
         self.outputs = [*outputs, *later]
-        self.nodes: list[Traced] = []
-        number: dict[int, int] = {}
-        steps = []
-        stack = self.outputs[::-1]
-        while stack:
-            node = stack[-1]
-            if id(node) in number:
-                stack.pop()
-            elif pending := [i for i in node.inputs if id(i) not in number]:
-                stack += pending[::-1]
-            else:
-                number[id(node)] = len(steps)
-                self.nodes.append(node)
-                inputs = tuple([number[id(i)] for i in node.inputs])
-                steps.append(
-                    Step(node.rule, node.params, inputs, len(node.shape), node.dtype, node.links)
-                )
-        self.leaves = [node for node in self.nodes if node.rule is None]
-        numbers = tuple([number[id(node)] for node in self.outputs])
+        number = _numbered(self.outputs)
+        self.nodes = list(number)
+        self.leaves = [x for x in number if x.rule is None]
+        place, new = number.__getitem__, tuple.__new__  # Step's own constructor is thrice as slow.
+        steps = [
+            new(Step, (x.rule, x.params, tuple(map(place, x.inputs)), x.ndim, x.dtype, x.links))
+            for x in number
+        ]
+        numbers = tuple(map(place, self.outputs))
         self.structure = Structure(tuple(steps), numbers, len(outputs), in_float64)
 
     @property
     def is_foreign(self) -> bool:
-        return not all(x.data is None or isinstance(x.data, OWN_DATA) for x in self.leaves)
+        return not all([x.data is None or isinstance(x.data, OWN_DATA) for x in self.leaves])
 
     def snapshot(self) -> None:
         """Make the leaves hold copies, which changing an argument in place does not reach."""

@@ -1,43 +1,48 @@
 """Arguments and results nested in tuples and dicts."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from .values import Traced
 
+Path = tuple[Hashable, ...]
+_CONTAINERS = (dict, tuple, list, type(None))
+
 
 def _children(tree: Any) -> Iterable[tuple[Hashable, Any]] | None:
     """A list of numbers is an array; a list of arrays is a container."""
+    if not isinstance(tree, _CONTAINERS):
+        return None
     if isinstance(tree, dict):
         return tree.items()
-    is_container = isinstance(tree, tuple) or (
-        isinstance(tree, list)
-        and any(isinstance(x, Traced | tuple | dict) or getattr(x, "ndim", 0) for x in tree)
-    )
-    return enumerate(tree) if is_container else () if tree is None else None
+    if isinstance(tree, list) and not any(
+        isinstance(x, Traced | tuple | dict) or getattr(x, "ndim", 0) for x in tree
+    ):
+        return None
+    return () if tree is None else enumerate(tree)
 
 
-def paths(tree: Any, path: tuple[Hashable, ...] = ()) -> Iterator[tuple[tuple[Hashable, ...], Any]]:
+def paths(tree: Any, path: Path = ()) -> list[tuple[Path, Any]]:
     """Each leaf, with the keys that lead to it."""
     children = _children(tree)
     if children is None:
-        yield path, tree
-    for key, child in children or ():
-        yield from paths(child, (*path, key))
+        return [(path, tree)]
+    return [found for key, child in children for found in paths(child, (*path, key))]
 
 
 def leaves(tree: Any) -> list[Any]:
-    return [leaf for _, leaf in paths(tree)]
+    children = _children(tree)
+    return [tree] if children is None else [x for _, child in children for x in leaves(child)]
 
 
 def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
     children = _children(tree)
     if children is None or tree is None:
         return None if tree is None else change(tree)
-    items = {key: map_leaves(change, child) for key, child in children}
     if isinstance(tree, dict):
-        return items
-    return type(tree)(*items.values()) if hasattr(tree, "_fields") else type(tree)(items.values())
+        return {key: map_leaves(change, child) for key, child in children}
+    items = [map_leaves(change, child) for child in tree]
+    return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
 
 
 def with_leaves(tree: Any, values: Iterable[Any]) -> Any:

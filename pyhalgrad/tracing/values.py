@@ -6,12 +6,12 @@ so values and sizes are never compiled in.
 
 from __future__ import annotations
 
-import contextlib
 import math
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from functools import cache, lru_cache
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
@@ -26,6 +26,8 @@ FLOAT32, FLOAT64 = np.dtype("float32"), np.dtype("float64")
 OWN_DATA = (float, np.ndarray)  # what a leaf holds, unless it is a framework's array
 _FRAMEWORKS = ("torch", "jax", "jaxlib", "cupy")
 _SNAPSHOT_BYTES = 1 << 16
+_PYTHON_DTYPES = {kind: np.dtype(kind) for kind in (float, int, bool)}
+_ANY_VALUE = (-math.inf, math.inf)
 
 
 class _Tracing(threading.local):
@@ -37,15 +39,30 @@ class _Tracing(threading.local):
 tracing = _Tracing()
 
 
-@contextlib.contextmanager
-def traced(order: int) -> Iterator[None]:
-    tracing.depth += 1
-    tracing.order += order
-    try:
-        yield
-    finally:
+class traced:
+    """The extent of one transform. With `contextmanager` it would cost as much as an operation."""
+
+    def __init__(self, order: int) -> None:
+        self.order = order
+
+    def __enter__(self) -> None:
+        tracing.depth += 1
+        tracing.order += self.order
+
+    def __exit__(self, *error: object) -> None:
         tracing.depth -= 1
-        tracing.order -= order
+        tracing.order -= self.order
+
+
+def _arithmetic(ufunc: np.ufunc) -> tuple[Callable, Callable]:
+    """An operator and its reflection, which skip NumPy's search for an `__array_ufunc__`."""
+
+    def forward(self: Traced, other: Any) -> Any:
+        if getattr(other, "__array_ufunc__", True) is None:
+            return NotImplemented
+        return functions.call_ufunc(ufunc, (self, other))
+
+    return forward, lambda self, other: functions.call_ufunc(ufunc, (other, self))
 
 
 class Traced(NDArrayOperatorsMixin):
@@ -54,12 +71,6 @@ class Traced(NDArrayOperatorsMixin):
     `rule(lowering, step, *inputs)` gives its IR. A leaf has `data` instead. `is_weak` marks
     Python's own numbers and lists, which follow the type of what they meet.
     """
-
-    data: Any = None
-    is_weak = False
-    number: Any = None  # the scalar that the caller passed, if this is one and not computed
-    label: Any = None  # for messages; it is no part of the structure
-    valid_range = (-math.inf, math.inf)  # what the filters that were given this value accept
 
     def __init__(
         self,
@@ -71,11 +82,13 @@ class Traced(NDArrayOperatorsMixin):
         links: Sequence[Link] = (),
     ) -> None:
         self.rule, self.params, self.inputs = rule, params, inputs
-        self.shape, self.dtype, self.links = tuple(shape), dtype, tuple(links)
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
+        self.shape, self.ndim = tuple(shape), len(shape)
+        self.dtype, self.links = dtype, tuple(links)
+        self.data: Any = None
+        self.is_weak = False
+        self.number: Any = None  # the scalar that the caller passed, if this is one
+        self.label: Any = None  # for messages; it is no part of the structure
+        self.valid_range = _ANY_VALUE  # what the filters that were given this value accept
 
     @property
     def size(self) -> int:
@@ -112,12 +125,15 @@ class Traced(NDArrayOperatorsMixin):
     def __round__(self, digits: int = 0) -> Traced:
         return functions.call(np.round, (self, digits), {})
 
-    def __getattr__(self, name: str) -> Any:
-        """An array's other methods are NumPy's functions of the same name."""
-        function = getattr(np, "ravel" if name == "flatten" else name, None)
-        if name.startswith("_") or not callable(getattr(np.ndarray, name, None)) or not function:
-            raise AttributeError(f"a traced array has no attribute {name!r}")
-        return lambda *args, **options: functions.call(function, (self, *args), options)
+    __add__, __radd__ = _arithmetic(np.add)
+    __sub__, __rsub__ = _arithmetic(np.subtract)
+    __mul__, __rmul__ = _arithmetic(np.multiply)
+    __truediv__, __rtruediv__ = _arithmetic(np.divide)
+    __pow__, __rpow__ = _arithmetic(np.power)
+
+    if TYPE_CHECKING:  # A real one would slow down every attribute; see `_add_array_methods`.
+
+        def __getattr__(self, name: str) -> Any: ...
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **options: Any) -> Any:
         # `x += y` arrives with out=(x,), and just rebinds the name.
@@ -151,6 +167,22 @@ class Traced(NDArrayOperatorsMixin):
         return f"Traced({self.dtype}{list(self.shape)})"
 
 
+def _add_array_methods() -> None:
+    """An array's other methods are NumPy's functions of the same name."""
+
+    def method(function: Callable) -> Callable:
+        return lambda *args, **options: functions.call(function, args, options)
+
+    for name, member in vars(np.ndarray).items():
+        if callable(member) and not name.startswith("_") and not hasattr(Traced, name):
+            function = getattr(np, "ravel" if name == "flatten" else name, None)
+            if function:
+                setattr(Traced, name, method(function))
+
+
+_add_array_methods()
+
+
 def unsupported(what: str, hint: str = "") -> TypeError:
     return TypeError(
         f"{what} is not supported on traced values. {hint}Use operators, arithmetic, basic "
@@ -161,15 +193,18 @@ def unsupported(what: str, hint: str = "") -> TypeError:
 
 def is_foreign(value: Any) -> bool:
     """Whether `value` is an array of PyTorch, JAX or CuPy."""
-    return hasattr(value, "shape") and any(
-        c.__module__.partition(".")[0] in _FRAMEWORKS for c in type(value).__mro__[:-1]
-    )
+    return _is_of_a_framework(type(value)) and hasattr(value, "shape")  # type: ignore[arg-type]
+
+
+@lru_cache(maxsize=256)
+def _is_of_a_framework(kind: type) -> bool:
+    return any(c.__module__.partition(".")[0] in _FRAMEWORKS for c in kind.__mro__[:-1])
 
 
 def leaf(data: Any, shape: Sequence[int], dtype: np.dtype) -> Traced:
     """An argument of the compiled program. A Python float is passed by value."""
     is_short = len(shape) > 1 and shape[-1] <= CHANNELS and (len(shape) > 2 or shape[0] > 64)
-    links = [((OWN, len(shape) - 1), shape[-1])] if is_short else []
+    links = (((OWN, len(shape) - 1), shape[-1]),) if is_short else ()
     value = Traced(None, isinstance(data, float), (), shape, dtype, links)
     value.data = data
     return value
@@ -178,17 +213,19 @@ def leaf(data: Any, shape: Sequence[int], dtype: np.dtype) -> Traced:
 def lift(value: Any, name: str = "an operand") -> Traced:
     if isinstance(value, Traced):
         return value
-    if type(value) is int and abs(value) > sys.float_info.max:
-        raise ValueError(f"{name} is too large to be a float")
-    if type(value) in (float, int, bool):
-        result = leaf(float(value), (), np.dtype(type(value)))
-        result.is_weak, result.number = True, value
+    kind = type(value)
+    if kind in _PYTHON_DTYPES:
+        if kind is int and abs(value) > sys.float_info.max:
+            raise ValueError(f"{name} is too large to be a float")
+        result = Traced(None, True, (), (), _PYTHON_DTYPES[kind])
+        result.data, result.is_weak, result.number = float(value), True, value
         return result
-    if not isinstance(value, np.ndarray | np.generic) and is_foreign(value):
+    if not isinstance(value, (np.ndarray, np.generic)) and is_foreign(value):
         from .. import frameworks
 
         return frameworks.lift(value, name)
-    if isinstance(value, list | tuple) and _holds_traced(value):
+    is_list = isinstance(value, (list, tuple))
+    if is_list and _holds_traced(value):
         return np.stack([lift(item) for item in value])  # type: ignore[return-value]
     try:
         array = np.asarray(value)
@@ -201,14 +238,15 @@ def lift(value: Any, name: str = "an operand") -> Traced:
         raise ValueError(
             f"{name} is empty, with shape {array.shape}; each axis needs at least 1 element"
         )
+    dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
     if not array.ndim:
-        result = leaf(float(array), (), array.dtype.newbyteorder("="))
+        result = leaf(float(array), (), dtype)
         result.number = array.item()
         return result
     if tracing.depth and array.nbytes <= _SNAPSHOT_BYTES:  # The function may yet reuse its scratch.
         array = array.copy()
-    result = leaf(array, array.shape, array.dtype.newbyteorder("="))
-    result.is_weak = isinstance(value, list | tuple)
+    result = leaf(array, array.shape, dtype)
+    result.is_weak = is_list
     return result
 
 
@@ -218,8 +256,9 @@ def _holds_traced(items: Sequence[Any]) -> bool:
     )
 
 
-def same_axes(ndim: int, source: int = 0, target: int = OWN) -> list[Link]:
-    return [((target, axis), (source, axis)) for axis in range(ndim)]
+@cache
+def same_axes(ndim: int, source: int = 0, target: int = OWN) -> tuple[Link, ...]:
+    return tuple(((target, axis), (source, axis)) for axis in range(ndim))
 
 
 from . import arrays, functions, views  # noqa: E402  (the methods above are made of these)

@@ -18,6 +18,7 @@ from .lowering import Lowering, Step
 from .values import CHANNELS, FLOAT64, OWN, Link, Traced, leaf, lift, unsupported
 
 _COMPILED_OFFSET = 16  # A larger offset probably follows the image's size, so it is passed in.
+_BASIC_KEYS = {int, slice, type(None), type(...)}
 
 
 def _moves_elements(view: Callable[..., Traced]) -> Callable[..., Traced]:
@@ -44,10 +45,14 @@ def _strided(lowering: Lowering, step: Step, f: Func, *offsets: Func) -> Func:
     return define(f.name, step.ndim, f[index[::-1]])
 
 
+def _is_scalar(key: Any) -> bool:
+    return not isinstance(key, Traced | list | bool) and not np.ndim(key)
+
+
 @_moves_elements
 def index(x: Traced, key: Any) -> Traced:
     keys = list(key) if isinstance(key, tuple) else [key]
-    if any(isinstance(k, Traced | list | bool) or np.ndim(k) for k in keys):
+    if not all(type(k) in _BASIC_KEYS or _is_scalar(k) for k in keys):
         raise unsupported("indexing by an array or a mask")
     missing = x.ndim - sum(k is not None and k is not ... for k in keys)
     if missing < 0 or keys.count(...) > 1:
@@ -192,7 +197,7 @@ def concatenate(items: Sequence[Any], axis: int = 0, is_short: bool = False) -> 
 
 def expand_dims(x: Any, axis: Any) -> Traced:
     x = lift(x)
-    count = x.ndim + np.size(axis)
+    count = x.ndim + (1 if type(axis) is int else np.size(axis))
     new = normalize_axis_tuple(axis, count)
     return index(x, tuple(None if a in new else slice(None) for a in range(count)))
 
