@@ -12,6 +12,7 @@ from .tracing import trees
 from .tracing.arrays import elementwise
 from .tracing.derivatives import placeholder, with_rule
 from .tracing.values import Traced, is_foreign, lift, tracing
+from .tracing.views import broadcast_to
 from .transforms import jit
 
 _EXPR_ORDERS = 4  # A generator is read once, before anyone knows what order will be asked of it.
@@ -112,7 +113,7 @@ class custom_jvp:
         given = trees.leaves(args)
         moving = [x for x in given if isinstance(x, Traced) and x.dtype.kind == "f"]
         if rule is None:
-            sums = [np.sum(x) for x in moving]
+            sums = [x.sum() for x in moving]
             return trees.map_leaves(lambda y: elementwise("no_rule", [y, *sums], y.dtype), result)
         blanks = {id(x): placeholder(x) for x in moving}
         tangents = [blanks[id(x)] if id(x) in blanks else _zero_like(x) for x in given]
@@ -121,7 +122,7 @@ class custom_jvp:
         )
         pairs = [(x, blanks[id(x)]) for x in {id(x): x for x in moving}.values()]
         ruled = (
-            with_rule(y, np.broadcast_to(lift(d), y.shape), pairs)
+            with_rule(y, broadcast_to(d, y.shape), pairs)
             for y, d in zip(trees.leaves(result), found, strict=True)
-        )  # type: ignore[arg-type]
+        )
         return trees.with_leaves(result, ruled)

@@ -232,7 +232,7 @@ def plain_geometry(
     for j, port in enumerate(outputs):
         for _ in port.types:
             _add_plain_output(
-                g, port, fixed[len(ports) + j], channel_axis, wanted and wanted[j], main
+                g, port, fixed[len(ports) + j], channel_axis, wanted[j] if wanted else None, main
             )
     return g
 

@@ -36,6 +36,18 @@ def updated(start, *updates):
     return f
 
 
+formula(
+    "indices",
+    "edges_written_as_selects",
+    lambda a, b, p: (
+        a[hl.select(x > 0, x - 1, 0), y] * b[x, hl.select(y + 2 >= b.height(), 0, y + 2)]
+    ),
+    lambda a, b, p: (
+        a[ROWS, np.maximum(COLUMNS - 1, 0)] * b[np.where(ROWS + 2 >= H, 0, ROWS + 2), COLUMNS]
+    ),
+)
+
+
 def blurred(padded, b):
     r = hl.RDom([(-2, 5)])
     return hl.sum(padded[x + r.x, y - 1] * b[r.x + 2, 0])
@@ -314,6 +326,21 @@ def test_float64_is_exact_and_second_order_is_right(group):
             np.testing.assert_allclose(
                 got, (a - b) / 2e-7, rtol=1e-4, atol=1e-5 * np.abs(got).max()
             )
+
+
+@pytest.mark.usefixtures("either")
+@pytest.mark.filterwarnings("error")
+def test_loops_that_reread_and_overwrite_their_state_to_second_order():
+    a, r = hl.ImageParam(hl.Float(32), 1, "a"), hl.RDom([(0, 4), (0, 3)])
+    passes, chase, counts = define(a[x], x), define(a[x], x), define(0, x)
+    passes[r.x] = hl.min(passes[r.x], 1) * hl.cos(passes[r.x + 1])
+    chase[r.x] = hl.sqrt(chase[hl.clamp(hl.i32(chase[r.x] * 5), 0, 4)] * chase[r.x])
+    counts[hl.clamp(hl.i32(a[r.x] * 5), 0, 4)] += 1
+    for f in (passes, chase, define(a[x] * counts[x], x)):
+        point = np.array([0.89, 0.23, 0.12, 0.29, 0.58])
+        assert all(
+            found.checked for found in phg.check_grads(phg.operator(f, inputs=[a]), (point,), 2)
+        )
 
 
 def test_noise_is_the_same_in_both_passes():

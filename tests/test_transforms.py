@@ -118,7 +118,12 @@ def test_an_integer_image_has_the_gradient_of_its_value_in_the_unit_range(pixels
     white, real = np.iinfo(pixels.dtype).max, BYTES / np.float32(255)
 
     def blurred(a):
-        return np.sum(filters.gaussian_blur(np.concatenate([a, a[::-1]])[2:], 1.0) ** 2)
+        return np.sum(
+            filters.gaussian_blur(
+                np.concatenate([np.where(IMAGE > 0.5, a, 0), np.maximum(a, a[::-1])])[2:], 1.0
+            )
+            ** 2
+        )
 
     gradient = phg.grad(blurred)(pixels)
     np.testing.assert_allclose(gradient, phg.grad(blurred)(real), rtol=1e-5, strict=True)

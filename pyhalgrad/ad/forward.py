@@ -56,7 +56,7 @@ class _Tangents:
                     else self._extreme
                 )
                 tangent = rule(f)
-                self.known[f] = [tangent and (tangent, 0)]
+                self.known[f] = [None if tangent is None else (tangent, 0)]
 
     def _of(
         self, f: Func, exprs: Sequence[Expr], read: Callable[[Expr], Expr | None] | None = None

@@ -147,7 +147,7 @@ def _pulling(
     index = f.writes[0].index
     values = [at(ct, index) for ct in outside]
     for read, share in owed.items():
-        later = {}
+        later: dict[Expr, Expr] = {}
         for here, there in zip(index, read.args, strict=True):
             steps = [v for v in free_variables(here) if v.op is Op.RVAR]
             if not (here - there).is_uniform or (here is not there and not steps):

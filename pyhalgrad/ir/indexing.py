@@ -3,8 +3,8 @@
 from .bounds import Intervals, as_clamp
 from .expr import MEMORY, Expr, free_variables, var
 from .func import Func, Kind, define
-from .simplify import maximum, minimum
-from .types import Op
+from .simplify import all_of, maximum, minimum, operands, select
+from .types import I32, Op
 from .walk import Rewriter, Transformer, inlined, is_gather
 
 _ROUNDS = 6  # how many Funcs deep an index is opened in search of its bounds
@@ -58,7 +58,7 @@ def _bounded_read(f: Func, component: int, index: tuple[Expr, ...]) -> Expr:
         is_open = f.kind is Kind.MAP and not all(map(_is_bounded, index))
         if is_open or (is_view(f) and any(map(is_gather, index))):
             return Rewriter(
-                lambda e, args: _bounded_read(*e.attr, args) if e.op is Op.READ else None
+                lambda e, args: _bounded_read(e.func, e.attr[1], args) if e.op is Op.READ else None
             )(inlined(f, index))
     return f.read(index, component)
 
@@ -66,6 +66,31 @@ def _bounded_read(f: Func, component: int, index: tuple[Expr, ...]) -> Expr:
 def bound_gathers() -> Transformer:
     """Inlines a boundary condition into each gather from it, whose index it alone may bound."""
     return Transformer(on_read=_bounded_read)
+
+
+def _limited(arm: Expr, condition: Expr) -> Expr:
+    if arm.is_uniform or not all(a.is_uniform or a.op in (Op.VAR, Op.RVAR) for a in arm.form[0]):
+        return arm
+    result = arm
+    for test in operands(Op.AND, condition):
+        if test.op is Op.LE and test.args[1].type == I32:
+            low, high = arm - test.args[1], arm + test.args[1]
+            result = maximum(result, low) if low.is_uniform else result
+            result = minimum(result, high) if high.is_uniform else result
+    return result
+
+
+def bound_selects() -> Transformer:
+    """`select(x > 0, x - 1, 0)` gets `max(x - 1, 0)` for its arm, and so the bounds that it has."""
+
+    def on_expr(e: Expr, args: tuple[Expr, ...]) -> Expr | None:
+        if e.op is not Op.SELECT or e.type != I32:
+            return None
+        test, a, b = args
+        otherwise = all_of(~part for part in operands(Op.OR, test))
+        return select(test, _limited(a, test), _limited(b, otherwise))
+
+    return Transformer(on_expr=on_expr)
 
 
 def outline_clamps() -> Transformer:

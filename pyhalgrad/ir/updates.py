@@ -91,7 +91,7 @@ def _as_fold(f: Func, k: int) -> Func | None:
     index, values = f.writes[0]
     own = state(f.types[k], index, k)
     op = _operator_in(values[k])
-    term = op and _term(values[k], own, op)
+    term = None if op is None else _term(values[k], own, op)
     if op is None or term is None or not f.domain or any(i.mask & STATE for i in index):
         return None
     write = Write(index, (term,))

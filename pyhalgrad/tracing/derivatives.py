@@ -78,10 +78,10 @@ def _dense(found: Sequence[Func | None], like: Sequence[Func]) -> list[Func]:
 
 
 def _note_lost(lowering: Lowering, outputs: Sequence[Func], marks: Sequence[Func]) -> None:
-    for i, name in find_lost(outputs, marks).items():
-        # A derivative is often a step function, and that is no mistake of the user's.
-        if "_tangent" not in name and "_cotangent" not in name:
-            lowering.warnings.append((marks[i].attr, name))
+    lost = find_lost(outputs, marks)
+    # A derivative is often a step function, and that is no mistake of the user's.
+    if lost and not any(f.name.endswith(("_tangent", "_cotangent")) for f in funcs(outputs)):
+        lowering.warnings += [(marks[i].attr, name) for i, name in lost.items()]
 
 
 def _jvp(lowering: Lowering, step: Step, *inputs: Func) -> list[Func]:

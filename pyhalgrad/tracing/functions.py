@@ -59,15 +59,27 @@ def call_ufunc(ufunc: np.ufunc, args: Sequence[Any]) -> Any:
     if name in _COMPARISONS and any(x.is_weak and x.dtype.kind == "i" for x in operands):
         # As in NumPy, `uint8 < 300` is true, though 300 is no uint8.
         types = tuple(np.dtype("int64") if t.kind in "iuO" else t for t in types)
-    return arrays.elementwise(name, list(map(_converted, operands, types)), dtype)
+    operands = list(map(_converted, operands, types))
+    if name in ("maximum", "minimum"):
+        return _choice(name, [], operands)
+    return arrays.elementwise(name, operands, dtype)
+
+
+def _choice(name: str, conditions: Sequence[Traced], options: Sequence[Traced]) -> Traced:
+    """A choice among integer images that are being differentiated keeps the real one behind it."""
+    dtype = options[0].dtype
+    if all(arrays.real_behind(x) is None for x in options):
+        return arrays.elementwise(name, [*conditions, *options], dtype)
+    reals = list(map(arrays.scale_to_unit, options))
+    widest = np.result_type(*(x.dtype for x in reals))
+    chosen = _choice(name, conditions, [x.astype(widest) for x in reals])
+    return arrays.as_integer(chosen, dtype, arrays.WHITE[dtype])
 
 
 def _where(condition: Any, x: Any, y: Any) -> Traced:
     x, y = lift(x), lift(y)
     dtype = _promoted(np.maximum, _kind(x), _kind(y))[1]
-    return arrays.elementwise(
-        "where", [lift(condition), _converted(x, dtype), _converted(y, dtype)], dtype
-    )
+    return _choice("where", [lift(condition)], [_converted(x, dtype), _converted(y, dtype)])
 
 
 def _reducer(op: Op) -> Callable[..., Traced]:

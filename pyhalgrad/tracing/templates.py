@@ -14,7 +14,7 @@ from ..ir.bounds import demand
 from ..ir.chains import outline_chains
 from ..ir.expr import FALSE, ONE, ZERO, Expr, size, var, variables
 from ..ir.func import Func, Kind, array, box_of, define, scalar
-from ..ir.indexing import bound_gathers, outline_clamps
+from ..ir.indexing import bound_gathers, bound_selects, outline_clamps
 from ..ir.program import Output, Program, Requirement, without_annotations
 from ..ir.simplify import cast, within
 from ..ir.types import F32, F64
@@ -77,7 +77,8 @@ class Template:
             for f in parts
         ]
         program = Program(0, tuple(outputs), tuple(pipeline.requirements), pipeline.strict)
-        program = program.transform(recognise_approximations()).transform(bound_gathers())
+        for step in (recognise_approximations, bound_selects, bound_gathers):
+            program = program.transform(step())
         requirements = (*program.requirements, *_reads_stay_inside(source.name, program))
         program = Program(0, program.outputs, requirements, program.strict)
         if relax:
@@ -145,7 +146,7 @@ def _extents(layout: Layout, known: Sequence[Expr]) -> list[Expr]:
 def apply_template(lowering: Lowering, step: Step, *given: Func) -> list[Func]:
     use: Use = step.params
     template, widen = use.template, use.in_float64 or lowering.structure.in_float64
-    known, batched, sizes = {}, {}, {}
+    known, batched, sizes = {}, {}, dict[Expr, Expr]()
     for blank, f, layout, source in zip(
         template.inputs, given, use.inputs, step.inputs, strict=True
     ):

@@ -55,7 +55,7 @@ def leaves_like(model: Any, tree: Any, name: str) -> list[Any]:
     children = _children(model)
     if children is None or model is None:
         return [] if model is None else [tree]
-    kind = dict if isinstance(model, dict) else (tuple, list)
+    kind: Any = dict if isinstance(model, dict) else (tuple, list)
     if (
         not isinstance(tree, kind)
         or len(tree) != len(model)

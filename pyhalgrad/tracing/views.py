@@ -84,16 +84,16 @@ def index(x: Traced, key: Any) -> Traced:
             )
         given = k.start if isinstance(k, slice) else k
         from_end = (given or 0) < 0 or (given is None and (k.step or 1) < 0)
-        if not is_channel and (from_end or start > _COMPILED_OFFSET):
-            offsets.append(leaf(float(start), (), FLOAT64))
-            start = None
+        is_passed = not is_channel and (from_end or start > _COMPILED_OFFSET)
+        offsets += [leaf(float(start), (), FLOAT64)] if is_passed else []
+        compiled = None if is_passed else start
         if isinstance(chosen, range):
             own = (OWN, len(shape))
             links += [(own, (0, axis))] if is_whole else [(own, len(chosen))] * is_channel
-            picks.append((start, chosen.step, len(shape)))
+            picks.append((compiled, chosen.step, len(shape)))
             shape.append(len(chosen))
         else:
-            picks.append((start, 0, None))
+            picks.append((compiled, 0, None))
     return Traced(_strided, tuple(picks), [x, *offsets], shape, x.dtype, links)
 
 
