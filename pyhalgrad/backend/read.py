@@ -3,7 +3,7 @@
 import re
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -20,6 +20,8 @@ from .intrinsics import INTRINSICS, OPERATORS
 # Reading a node asks for the nodes under it by yielding their readers, so nothing recurses.
 Reading = Generator[Any, Any, Any]
 _IMAGE, _HALIDE = 0, 4
+_INLINE = re.compile(r"(sum|product|maximum|minimum|argmax|argmin)(\$\d+)*")
+T = TypeVar("T")
 _FIELD = re.compile(r"(.+)\.(min|extent)\.(\d+)")
 
 
@@ -71,6 +73,7 @@ class _Reader:
         self.extents = dict(zip(self.output_names, extents, strict=True))
         self.extents |= {name: [extent(ends) for ends in f.domain] for name, f in inputs.items()}
         self.funcs: dict[str, list[Func]] = {}
+        self.orders: dict[str, list[int]] = {}
 
     def run(self) -> Pipeline:
         self.result.outputs = [_finish(self._func(name)) for name in self.output_names]
@@ -93,13 +96,16 @@ class _Reader:
                     "value", "i64"
                 )
 
+    def _ordered(self, name: str, args: list[T]) -> list[T]:
+        return [args[d] for d in self.orders.get(name, range(len(args)))]
+
     def _func(self, name: str) -> Reading:
         if name in self.funcs:
             return self.funcs[name]
         record, plain = self.records[name], _plain_name(name)
         if record.text("extern_name"):
             raise ValueError(f"'{plain}' is an extern stage; write it in Halide instead")
-        args = record.texts("args")
+        args = self._ordered(name, record.texts("args"))
         rank, pure = len(args), {arg: var(d) for d, arg in enumerate(args)}
         values = yield self._all(
             record.record("init", "Definition").exprs("values"), _Scope(name, pure)
@@ -120,7 +126,7 @@ class _Reader:
             low, count = yield self._all([r.expr("min"), r.expr("extent")], scope)
             domain.append((low, low + count - 1))
             scope.names[r.text("name")] = rvar(d)
-        index = yield self._all(update.exprs("args"), scope)
+        index = yield self._all(self._ordered(scope.func, update.exprs("args")), scope)
         condition = (
             (yield self._expr(update.expr("predicate"), scope)) if update.has("predicate") else TRUE
         )
@@ -199,6 +205,12 @@ class _Reader:
             records = [r for r in records if r.kind != "StringImm"]
         args = yield self._all(records, scope)
         component = e.number("component", "i32")
+        if kind == _HALIDE and _INLINE.fullmatch(name) and name not in self.output_names:
+            # An inline reduction takes its variables in the order that it met them, which may
+            # leave x outside y. The scheduler expects the reader's order.
+            if name != scope.func and name not in self.funcs:
+                self.orders[name] = sorted(range(len(args)), key=lambda d: args[d].mask)
+            args = self._ordered(name, args)
         if kind == _HALIDE and name == scope.func:
             return state(e.type(), args, component)
         if kind == _HALIDE:
