@@ -4,11 +4,11 @@ import argparse
 import os
 import shlex
 import sys
-import tempfile
 from pathlib import Path
 
 from ..backend.compile import CompileError
 from ..errors import NotDifferentiableError
+from ..runtime import cache
 from . import built_in, objects
 from .module import build_module
 
@@ -53,7 +53,7 @@ def main() -> None:
         os.environ["PYHALGRAD_CACHE_DIR"] = str(args.work / "cache")
     try:
         args.targets = objects.targets_for(args.levels.split(";"))
-        with tempfile.TemporaryDirectory(dir=args.work) as scratch:
-            args.run(args, Path(scratch))
+        with cache.work_folder() as scratch:
+            args.run(args, scratch)
     except (ValueError, CompileError, NotDifferentiableError) as error:
         sys.exit(f"pyhalgrad: {error}")
