@@ -56,6 +56,7 @@ class Operator:
         self._is_filter = any(isinstance(d, declare.Image) for d in self._declared.values())
         self._variants: dict[tuple, tuple[Source, Template]] = {}
         self._calls: dict[tuple, tuple[Any, list[Any]]] = {}
+        self._vjps: dict[tuple, Any] = {}
         self._key = str(next(_keys))
         live_operators[self._key] = self
         options = {
@@ -143,6 +144,12 @@ class Operator:
         else:
             results = self._first_call(values, channel_axis, signature)
         return results[0] if len(results) == 1 else tuple(results)
+
+    def vjp_memo(self, args: Sequence[Any]) -> tuple[dict[tuple, Any], tuple | None]:
+        """Where `vjp` keeps its calls of this operator, and the key of `args`, if any."""
+        if len(self._vjps) > _REMEMBERED_CALLS:
+            self._vjps.clear()
+        return self._vjps, self._signature(self._bind(args, {}), self._channel_axis)
 
     def _signature(self, values: Mapping[str, Any], channel_axis: int | None) -> tuple | None:
         """What a call on arrays and numbers must share with an earlier one to skip tracing."""
@@ -254,7 +261,7 @@ class Operator:
         fixed: Mapping[str, Any],
     ) -> Geometry:
         resize = getattr(self._arguments[0], "output_shape", None)
-        bound = resize and (lambda *sides: map(int, resize(*sides, **fixed)))
+        bound = resize and (lambda *sides: [int(n) for n in resize(*sides, **fixed)])
         return declared_geometry(self._declared, shapes, source.outputs, channel_axis, bound)
 
     def _is_in_float64(self, given: Mapping[str, Traced]) -> bool:

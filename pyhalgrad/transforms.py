@@ -5,11 +5,12 @@ import operator
 import os
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .errors import NotDifferentiableError
+from .operators import Operator
 from .tracing import trees, views
 from .tracing.arrays import scale_to_unit
 from .tracing.derivatives import (
@@ -21,7 +22,7 @@ from .tracing.derivatives import (
     pull_back,
     push_forward,
 )
-from .tracing.graph import Graph
+from .tracing.graph import Graph, Resume, copied
 from .tracing.values import Traced, is_foreign, leaf, lift, traced, tracing
 
 Argnums = int | Sequence[int]
@@ -198,9 +199,20 @@ def jvp(f: Callable, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[A
     return finish((trace.result, trees.with_leaves(trace.result, found)))
 
 
+class _KnownVjp(NamedTuple):
+    """An operator closes over nothing, so for like arguments its `vjp` needs no tracing."""
+
+    call: Any
+    sources: list[Any]  # for each leaf: the position of a primal, or its fixed data
+    result: Any  # traced values with no data
+
+
 @_uncompiled
 def vjp(f: Callable, *primals: Any) -> tuple[Any, Callable[[Any], tuple]]:
     """`f(*primals)`, and a function from a cotangent of it to a gradient for each of `primals`."""
+    memo, key = f.vjp_memo(primals) if isinstance(f, Operator) and not tracing.depth else ({}, None)
+    if key is not None and (known := memo.get((key, len(primals)))):
+        return _repeated_vjp(f, primals, known)
     trace = _Trace(f, primals, range(len(primals)), {})
 
     def recompute(cotangent: Any) -> tuple:
@@ -214,17 +226,52 @@ def vjp(f: Callable, *primals: Any) -> tuple[Any, Callable[[Any], tuple]]:
     graph = Graph(trace.outputs, pull_back(trace.outputs, trace.marks, blanks))
     # The pullback works on copies, so that changing a primal afterwards cannot mislead it.
     graph.snapshot()
-    started = graph.bind().start([x.data for x in graph.leaves]) if trace.marks and blanks else None
+    call = graph.bind()
+    started = call.start([x.data for x in graph.leaves]) if trace.marks and blanks else None
     if started is None:
         return finish(trace.result), functools.partial(_call_uncompiled, recompute)
+    like = trees.with_leaves(trace.result, blanks)
+    if key is not None and not call.warns:
+        memo[key, len(primals)] = _KnownVjp(call, _sources(graph, trace.marks, primals), like)
+    return _with_pullback(started, like, trace.primals, recompute)
+
+
+def _sources(graph: Graph, marks: Sequence[Traced], primals: Sequence[Any]) -> list[Any]:
+    positions = {}
+    for i, (x, primal) in enumerate(zip(marks, primals, strict=True)):
+        while x.inputs:
+            x = x.inputs[0]
+        if not isinstance(primal, int):  # An integer's value is part of the key.
+            positions[x] = i
+    return [positions.get(x, x.data) for x in graph.leaves]
+
+
+def _repeated_vjp(f: Callable, primals: tuple, known: _KnownVjp) -> tuple[Any, Callable]:
+    copies = tuple([copied(x) for x in primals])
+    started = known.call.start([copies[s] if type(s) is int else s for s in known.sources])
+    if started is None:
+        return vjp(functools.partial(f), *primals)
+
+    def recompute(cotangent: Any) -> tuple:
+        with traced(order=0):
+            gradients = vjp(f, *copies)[1](cotangent)
+        return finish(gradients)
+
+    return _with_pullback(started, known.result, copies, recompute)
+
+
+def _with_pullback(
+    started: tuple[list[Any], Resume], like: Any, primals: tuple, recompute: Callable
+) -> tuple[Any, Callable]:
+    """`recompute` is for the cotangents that `resume` cannot take, such as traced ones."""
     results, resume = started
 
     def pullback(cotangent: Any) -> tuple:
-        given = _matching(trace.result, trace.outputs, cotangent, "the cotangent")
+        given = _matching(like, trees.leaves(like), cotangent, "the cotangent")
         found = None if tracing.depth else resume([x.data for x in given])
-        return recompute(cotangent) if found is None else trees.with_leaves(trace.primals, found)
+        return recompute(cotangent) if found is None else trees.with_leaves(primals, found)
 
-    return trees.with_leaves(trace.result, results), functools.partial(_call_uncompiled, pullback)
+    return trees.with_leaves(like, results), functools.partial(_call_uncompiled, pullback)
 
 
 @_uncompiled

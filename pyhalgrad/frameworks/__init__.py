@@ -54,6 +54,8 @@ def signature(value: Any, name: str) -> Hashable:
 class ForeignCall:
     """A graph's program, for arrays of the frameworks and shapes that it was recorded on."""
 
+    warns = False  # Its program does that, when it is first run.
+
     def __init__(self, graph: Graph) -> None:
         first, *others = (x for x in graph.leaves if not _is_own(x.data))
         self.framework = _framework(first.data)

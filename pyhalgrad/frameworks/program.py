@@ -110,7 +110,7 @@ class Program:
             return Call(self.graph)
         if (target := chosen_target()) not in self._calls:
             self._calls[target] = Call(self.graph)
-        return copy.copy(self._calls[target])
+        return self._calls[target].fork()
 
     def _on(self, arrays: Sequence[Traced]) -> list[Traced]:
         given = [*self.numbers, *arrays]

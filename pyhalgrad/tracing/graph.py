@@ -89,6 +89,17 @@ def executable_for(structure: Structure, target: Target | None) -> Executable:
     return executable
 
 
+def copied(data: Any) -> Any:
+    """A leaf's data, out of the reach of later changes in place."""
+    if isinstance(data, np.ndarray):
+        return buffers.copied(data)
+    if data is None or isinstance(data, (float, int)):
+        return data
+    from .. import frameworks
+
+    return frameworks.copied(data)
+
+
 def _numbered(outputs: Sequence[Traced]) -> dict[Traced, int]:
     """Every node after its inputs, depth first and from the left."""
     number: dict[Traced, int] = {}
@@ -128,12 +139,7 @@ class Graph:
     def snapshot(self) -> None:
         """Make the leaves hold copies, which changing an argument in place does not reach."""
         for x in self.leaves:
-            if isinstance(x.data, np.ndarray):
-                x.data = buffers.copied(x.data)
-            elif x.data is not None and type(x.data) is not float:
-                from .. import frameworks
-
-                x.data = frameworks.copied(x.data)
+            x.data = copied(x.data)
 
     def replay(self, leaves: Sequence[Traced]) -> list[Traced]:
         """The outputs, recorded again on other values of the leaves' shapes and types."""
@@ -211,8 +217,19 @@ class Call:
         self.sizes = graph.sizes(self.executable)
         graph.warn(self.executable)
 
+    @property
+    def warns(self) -> bool:
+        return self.executable is not None and bool(self.executable.info["warnings"])
+
+    def fork(self) -> "Call":
+        """The same call, to be given a tape of its own."""
+        other = object.__new__(Call)
+        other.__dict__.update(self.__dict__)
+        return other
+
     def start(self, inputs: Sequence[Any]) -> tuple[list[Any], Resume]:
         """Phase 0. The inputs that are None are the cotangents of its results."""
+        call = self.fork()
 
         def resume(cotangents: Sequence[Any]) -> list[Any] | None:
             if not all(isinstance(x, OWN_DATA) for x in cotangents):
@@ -220,9 +237,9 @@ class Call:
             given = [
                 np.asarray(x, t) for x, (_, t) in zip(cotangents, self.results[0], strict=True)
             ]
-            return self.run(filled(inputs, given), 1)
+            return call.run(filled(inputs, given), 1)
 
-        return self.run([UNREAD if x is None else x for x in inputs]), resume
+        return call.run([UNREAD if x is None else x for x in inputs]), resume
 
     def run(self, inputs: Sequence[Any], phase: int = 0) -> list[Any]:
         """Inputs that only the other phase reads may be anything."""
