@@ -2,23 +2,18 @@
 
 import importlib
 import pkgutil
-from typing import TYPE_CHECKING
 
 from . import generators as _files  # type: ignore[attr-defined]
-
-if TYPE_CHECKING:
-    from .operators import Operator
+from .operators import Operator
 
 __all__ = sorted(
     m.name for m in pkgutil.iter_modules(_files.__path__) if not m.name.startswith("_")
 )
 
 
-def __getattr__(name: str) -> "Operator":
+def __getattr__(name: str) -> Operator:
     if name not in __all__:
         raise AttributeError(f"there is no filter {name!r}; they are {', '.join(__all__)}")
-    from .operators import Operator
-
     members = vars(importlib.import_module(f"{_files.__name__}.{name}")).values()
     [generator] = (
         m for m in members if getattr(m, "_halide_registered_name", None) == f"pyhalgrad_{name}"

@@ -212,6 +212,10 @@ def test_kernels_and_glue_are_clean_under_valgrind(tmp_path):
         ElementTree.tostring(error, "unicode")
         for error in ElementTree.parse(log).findall("error")
         if not error.findtext("kind").startswith("Leak")
-        and any(name in (error.findtext("stack/frame/obj") or "") for name in ("phg_", "_native"))
+        and any(
+            name in frame.findtext("obj", "")
+            for frame in error.findall("stack/frame")[:3]
+            for name in ("phg_", "_native", "_kernels")
+        )
     ]
     assert not ours

@@ -210,8 +210,8 @@ def test_integer_division_rounds_down():
         assert_like_numpy(f, a, b)
 
 
-def test_nan_passes_through_clipping():
-    x = np.array([np.nan, 0.5, 2])
+def test_nan_passes_through_compiled_clipping():
+    x = np.float32([np.nan, 0.5, 2] * 11)
     assert_like_numpy(lambda a: np.clip(a, 0, 1) + np.maximum(0, a), x)
 
 
