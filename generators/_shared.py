@@ -38,10 +38,17 @@ def gaussian_taps(sigma: hl.Expr, radius: hl.Expr) -> hl.Func:
 
 
 def separable(source: hl.Func, taps: hl.Func, radius: hl.Expr) -> hl.Func:
-    """Correlate the columns and then the rows of `source[x, y, c]` with `taps`."""
+    """Average the columns and then the rows of `source[x, y, c]` with weights that sum to 1.
+
+    The middle tap takes up what rounding left of that sum. Otherwise a derivative in the weights
+    would be off by 1e-7 of every pixel, all the same way, which adds up over millions of them.
+    """
     r = hl.RDom([(-radius, 2 * radius + 1)])
-    columns = define("blur_y", (x, y, c), hl.sum(taps[r.x] * source[x, y + r.x, c]))
-    return define("blur_x", (x, y, c), hl.sum(taps[r.x] * columns[x + r.x, y, c]))
+    rest = define("taps_rest", (), hl.f32(1 - hl.sum(hl.f64(taps[r.x]))))[()]
+    columns = hl.sum(taps[r.x] * source[x, y + r.x, c]) + rest * source[x, y, c]
+    columns = define("blur_y", (x, y, c), columns)
+    rows = hl.sum(taps[r.x] * columns[x + r.x, y, c]) + rest * columns[x, y, c]
+    return define("blur_x", (x, y, c), rows)
 
 
 def node(at: hl.Expr, size: hl.Expr, origin: hl.Expr | int = 0) -> tuple[hl.Expr, hl.Expr, hl.Expr]:
