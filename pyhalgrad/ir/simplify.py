@@ -94,12 +94,16 @@ def _integer(op: Op, a: Expr, b: Expr) -> Expr | None:
 
 def _masked(op: Op, a: Expr, mask: int) -> Expr | None:
     """A mask of the lowest bits, as in a mosaic's `x & 1` or `x ^ 1`, is a remainder."""
-    k = abs(mask + (mask >= 0))
-    if k & (k - 1) or k > 256:
+    k = 1 << (~mask if mask < 0 else mask).bit_length()
+    if k > 256 or (mask < 0 and op is not Op.AND):
         return None
     whole, rest = a // k * k, a % k
-    if mask < 0:
-        return whole if op is Op.AND else None
+    if mask == -k:
+        return whole
+    if mask != k - 1:  # Other masks act on the remainder alone, which keeps the result bounded.
+        low_bits = node(op, I32, (rest, const(mask % k))) % k
+        is_reduced = rest is a or rest.op is Op.CONST
+        return None if is_reduced else low_bits + (0 if op is Op.AND and mask > 0 else whole)
     return rest if op is Op.AND else whole + (mask if op is Op.OR else mask - rest)
 
 

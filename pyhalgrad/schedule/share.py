@@ -8,9 +8,10 @@ from ..ir.func import PINNED, Box, Func, Kind, Write, state
 from ..ir.indexing import is_affine, is_view, unwrapped
 from ..ir.simplify import clamp, rebuild
 from ..ir.types import BOOL, Op
-from ..ir.walk import Rewriter, Transformer, funcs, inlined, is_gather, nodes, outline, reads_of
+from ..ir.walk import Rewriter, Transformer, funcs, inlined, is_gather, nodes, outline, postorder, reads_of
 from .costs import operation
 
+_UNBOUNDED = {Op.CAST, Op.AND, Op.OR, Op.XOR, Op.SHIFT_LEFT, Op.SHIFT_RIGHT}
 _WORTH_SHARING = 8
 _WORTH_HOISTING = 12
 _DEEPEST = 60  # for a scalar expression that every reader repeats
@@ -50,13 +51,14 @@ def _is_linear(index: Expr) -> bool:
 def _with_clamps(f: Func, bounds: Intervals, done: Mapping[Func, Func]) -> Func:
     def safe(old: Expr, new: Expr) -> Expr:
         parts = as_clamp(old)
-        if not is_gather(old) or (parts and None not in parts):
+        if not (is_gather(old) or _defeats_halide(old)) or (parts and None not in parts):
             return new
         return clamp(new, *map(relink, bounds.bounded(old)))
 
     def rule(e: Expr, args: tuple[Expr, ...]) -> Expr | None:
         if e.op is Op.READ:
-            return done[e.func].read(list(map(safe, e.args, args)), e.attr[1])
+            # A bound may hold a scalar that only later Funcs read.
+            return done.get(e.func, e.func).read(list(map(safe, e.args, args)), e.attr[1])
         return state(e.type, list(map(safe, e.args, args)), e.attr) if e.op is Op.SELF else None
 
     relink = Rewriter(rule)
@@ -66,6 +68,17 @@ def _with_clamps(f: Func, bounds: Intervals, done: Mapping[Func, Func]) -> Func:
         for was, now in zip(f.writes, new.writes, strict=True)
     )
     return new.replace(writes=tuple(writes))
+
+
+def _defeats_halide(index: Expr) -> bool:
+    """Whether an index has a bit operation or a rounded float that no clamp encloses."""
+
+    def is_open(e: Expr) -> bool:
+        parts = as_clamp(e)
+        return e.type != BOOL and not e.is_uniform and not (parts and None not in parts)
+
+    found = postorder([index], lambda e: e.args if is_open(e) else ())
+    return any(e.op in _UNBOUNDED and e.type != BOOL and not e.is_uniform for e in found)
 
 
 def clamp_gathers(outputs: Sequence[tuple[Func, Box]]) -> list[Func]:
