@@ -8,7 +8,17 @@ from ..ir.func import PINNED, Box, Func, Kind, Write, state
 from ..ir.indexing import is_affine, is_view, unwrapped
 from ..ir.simplify import clamp, rebuild
 from ..ir.types import BOOL, Op
-from ..ir.walk import Rewriter, Transformer, funcs, inlined, is_gather, nodes, outline, postorder, reads_of
+from ..ir.walk import (
+    Rewriter,
+    Transformer,
+    funcs,
+    inlined,
+    is_gather,
+    nodes,
+    outline,
+    postorder,
+    reads_of,
+)
 from .costs import operation
 
 _UNBOUNDED = {Op.CAST, Op.AND, Op.OR, Op.XOR, Op.SHIFT_LEFT, Op.SHIFT_RIGHT}
