@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+from typing import Any
 
 from . import generators as _files  # type: ignore[attr-defined]
 from .operators import Operator
@@ -11,7 +12,7 @@ __all__ = sorted(
 )
 
 
-def __getattr__(name: str) -> Operator:
+def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"there is no filter {name!r}; they are {', '.join(__all__)}")
     members = vars(importlib.import_module(f"{_files.__name__}.{name}")).values()

@@ -129,7 +129,7 @@ def operands(name, dtype=np.float64):
 
 
 @pytest.mark.filterwarnings("ignore::pyhalgrad.ZeroGradientWarning")
-@pytest.mark.parametrize("name", UFUNCS)
+@pytest.mark.parametrize("name", sorted(UFUNCS))
 def test_elementwise_functions_match_numpy(name):
     assert_like_numpy(UFUNCS[name], *operands(name))
     assert_like_numpy(UFUNCS[name], *operands(name, np.float32), rtol=1e-5)
