@@ -2,7 +2,6 @@
 
 import importlib
 import pkgutil
-from typing import Any
 
 from . import generators as _files  # type: ignore[attr-defined]
 from .operators import Operator
@@ -12,7 +11,7 @@ __all__ = sorted(
 )
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> Operator:
     if name not in __all__:
         raise AttributeError(f"there is no filter {name!r}; they are {', '.join(__all__)}")
     members = vars(importlib.import_module(f"{_files.__name__}.{name}")).values()

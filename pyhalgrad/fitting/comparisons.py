@@ -62,7 +62,8 @@ class Comparisons:
         if callable(self.loss):
             return _scalar("loss", self.loss(output, target))
         if self.loss == "ssim":
-            return 1 - filters.ssim(output, target, channel_axis=self.fixed.get("channel_axis"))
+            similarity = getattr(filters, self.loss)
+            return 1 - similarity(output, target, channel_axis=self.fixed.get("channel_axis"))
         return np.mean(np.abs(output - target)) if self.loss == "l1" else norm(output - target)
 
     def _prepared(self, inputs: tuple[Any, ...], targets: tuple[Any, ...]) -> tuple[Any, Any]:
