@@ -343,6 +343,17 @@ def test_loops_that_reread_and_overwrite_their_state_to_second_order():
         )
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_tuples_elements_are_updated_at_once(dtype):
+    a, r = hl.ImageParam(hl.Float(32), 1, "a"), hl.RDom([(1, 3)])
+    f = define((a[x], a[x]), x)
+    f[x] = (hl.sin(f[x][1]) * r.x, hl.cos(f[x][0]) * a[x])
+    u = v = start = np.linspace(0, 1, 21, dtype=dtype)
+    for step in (1, 2, 3):
+        u, v = np.sin(v) * step, np.cos(u) * start
+    np.testing.assert_allclose(phg.operator(f, inputs=[a])(start), [u, v], atol=1e-5)
+
+
 def test_noise_is_the_same_in_both_passes():
     noisy = pointwise(lambda a: a * hl.random_float())
     noise, pullback = phg.vjp(noisy, np.ones(500, np.float32))

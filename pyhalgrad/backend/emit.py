@@ -298,7 +298,8 @@ class Emitter:
         if nest.kind is Kind.FOLD:
             self.combine(f, self.place(nest, index), nest.op, values)
         else:
-            f[self.place(nest, index)] = tuple(values)
+            at = self.place(nest, index)
+            f[at] = _all_at_once(f[at], values)
         self.update_loops(f.update(f.num_update_definitions() - 1), nest, update, r)
 
     def update_loops(self, stage: Any, nest: Nest, update: Update, r: Sequence[hl.RVar]) -> None:
@@ -318,6 +319,22 @@ class Emitter:
                 stage.vectorize(self.vars[nest.vector.attr], nest.width, hl.TailStrategy.RoundUp)
             elif nest.kind is not Kind.FOLD or nest.width == 1:
                 stage.vectorize(self.vars[nest.vector.attr], 8, hl.TailStrategy.GuardWithIf)
+
+
+def _all_at_once(old: Any, values: Sequence[hl.Expr]) -> tuple[hl.Expr, ...]:
+    """A Tuple's new values, such that all are computed before any is stored.
+
+    Halide 21 misses a read of the Tuple that lies inside a call, such as cos or any strict
+    operation. So each value also reads the next element, in a branch that only LLVM sees is dead.
+    """
+    if len(values) == 1:
+        return tuple(values)
+    never = hl.reinterpret(hl.Float(32), hl.u32(0)) > 0
+    others = (_element(old, len(values), (k + 1) % len(values)) for k in range(len(values)))
+    return tuple(
+        hl.select(never, hl.cast(value.type(), other), value)
+        for value, other in zip(values, others, strict=True)
+    )
 
 
 def _using(value: hl.Expr, r: Sequence[hl.RVar]) -> hl.Expr:
