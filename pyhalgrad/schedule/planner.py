@@ -12,11 +12,12 @@ from ..ir.types import Op
 from ..ir.verify import verify
 from ..ir.walk import Transformer, funcs, postorder
 from .costs import Machine
-from .folds import merge_sums, pack_scatters, prepare_folds
+from .folds import merge_sums, prepare_folds
 from .gpu_folds import prepare_gpu_folds
 from .lower import lower
 from .place import place
 from .plan import Plan
+from .scatters import pack_scatters
 from .share import clamp_gathers, inline_trivial, share_work
 from .split import SHORT, split_channels
 from .stages import Result

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ..ir.expr import Expr
 from ..ir.func import Box, Func, Kind
-from .folds import Margin
+from .scatters import Margin
 
 Span = tuple[int, int]
 
