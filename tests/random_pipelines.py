@@ -101,7 +101,7 @@ class RandomPipeline:
             lambda: hl.max(v - 1, other),
             lambda: hl.i32(hl.abs(v - k)),
             lambda: v * v % 5,
-            lambda: v >> self.pick(1, hl.u32(self.count)),
+            lambda: hl.clamp(v >> self.pick(1, self.count), -4, extent + 4),
             lambda: hl.clamp(self.pick(v ^ 1, v & -2, v & 3, v ^ 2), -4, extent + 4),
             lambda: hl.select(v % 2 == 0, v + 1, v - 1),
             lambda: hl.i32(hl.floor(v * 0.75)),

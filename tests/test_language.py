@@ -126,6 +126,12 @@ def radial_table(a, b, p):
     return define(a[x, y] * b[hl.i32(hl.hypot(hl.f32(x - 4), hl.f32(y - 3)) + 1 / 64), 1])
 
 
+@case("data", lambda a, b, p: (a * b)[ROWS & 5, np.minimum(np.int32(COLUMNS * 1.25), W - 1)])
+def indices_that_halide_bounds_only_at_the_boundary(a, b, p):
+    product = define(BC.repeat_edge(a)[x, y] * BC.repeat_edge(b)[x, y])
+    return define(product[hl.i32(hl.floor(x * 1.25)), y & 5])
+
+
 def last_write_wins(a, b, p):
     result = a.copy()
     for i in range(W):
