@@ -109,7 +109,7 @@ int phg_borrow(phg_call *call, phg_buffer *b, int type, int rank, const int64_t 
     attach(b, fits ? data : b->block);
     if (status || fits) return status;
     b->original = data;
-    b->extents = extents;
+    memcpy(b->extents, extents, rank * sizeof *extents);
     return role == PHG_INPUT ? phg_transfer(call, b, b->block, 0, copy) : PHG_OK;
 }
 
@@ -161,7 +161,7 @@ int phg_borrow(phg_call *call, phg_buffer *b, int type, int rank, const int64_t 
     if (status || (status = take(call, b, (size_t)call->values[0]))) return status;
     b->raw.host = (uint8_t *)((halide_buffer_t *)b->block + 1);
     b->original = data;
-    b->extents = extents;
+    memcpy(b->extents, extents, rank * sizeof *extents);
     if (role != PHG_INPUT) return PHG_OK;
     phg_transfer(call, b, b->raw.host, 0, copy);
     b->raw.flags = halide_buffer_flag_host_dirty;

@@ -107,7 +107,7 @@ int phg_borrow(phg_call *call, phg_buffer *b, int type, int rank, const int64_t 
     b->raw.host = fits ? data : (b->block = phg_take((size_t)call->values[0]));
     if (fits || !b->block) return fits ? PHG_OK : PHG_NO_MEMORY;
     b->original = data;
-    b->extents = extents;
+    memcpy(b->extents, extents, rank * sizeof *extents);
     if (role == PHG_INPUT) {
         memset(b->block, 0, (size_t)call->values[0]);
         phg_transfer(call, b, b->block, 0, copy);

@@ -31,7 +31,7 @@ typedef struct {
     halide_dimension_t dim[PHG_MAX_RANK];
     void *block;    /* its memory, if that is ours */
     void *original; /* the caller's array, if `block` stands in for it */
-    const int64_t *extents;
+    int64_t extents[PHG_MAX_RANK]; /* of `original` */
 } phg_buffer;
 
 typedef int (*phg_tile)(void *user_context, void *frame, int64_t tile, int64_t task);
