@@ -1,4 +1,5 @@
 /* Buffers and the tile loop, on the CPU. */
+#include <setjmp.h>
 #include <stdio.h>
 
 #include "runtime.h"
@@ -12,7 +13,14 @@ typedef struct {
     phg_call *call;
     struct { void *block; size_t size; int busy; } held[SPARE];
     int count;
+    jmp_buf out_of_memory;
 } worker;
+
+/* Kernels have no assertions, so they would use a null pointer. They hold nothing but `held`. */
+static void *or_abandon(worker *w, void *block) {
+    if (!block) longjmp(w->out_of_memory, 1);
+    return block;
+}
 
 void *halide_malloc(void *user_context, size_t size) {
     worker *w = user_context;
@@ -21,14 +29,14 @@ void *halide_malloc(void *user_context, size_t size) {
         if (!w->held[i].busy && (slot == w->count || w->held[slot].size < size ||
                                  (w->held[i].size >= size && w->held[i].size < w->held[slot].size)))
             slot = i;
-    if (slot == SPARE) return phg_take(size);
+    if (slot == SPARE) return or_abandon(w, phg_take(size));
     if (slot == w->count) w->held[w->count++].block = NULL;
     if (!w->held[slot].block || w->held[slot].size < size) {
         phg_give_back(w->held[slot].block);
         w->held[slot].block = phg_take(w->held[slot].size = size + size / 8);
     }
     w->held[slot].busy = 1;
-    return w->held[slot].block;
+    return or_abandon(w, w->held[slot].block);
 }
 
 void halide_free(void *user_context, void *block) {
@@ -54,19 +62,27 @@ typedef struct {
     int is_private, status;
 } job;
 
+static int run_tasks(worker *w, job *j) {
+    if (setjmp(w->out_of_memory)) {
+        halide_error(w, "cannot allocate a tile's working memory");
+        return PHG_NO_MEMORY;
+    }
+    for (int64_t task; (task = __atomic_fetch_add(&j->next, 1, __ATOMIC_RELAXED)) < j->tasks;) {
+        if (j->is_private) j->tile(w, j->frame, -1, task);
+        int64_t end = (task + 1) * j->tiles / j->tasks;
+        for (int64_t tile = task * j->tiles / j->tasks; tile < end; tile++)
+            if (j->tile(w, j->frame, tile, task)) return PHG_FAILED;
+    }
+    return PHG_OK;
+}
+
 static int work(void *user_context, int index, uint8_t *closure) {
     job *j = (job *)closure;
     worker w;
     w.call = j->call;
     w.count = 0;
-    int status = 0;
-    for (int64_t task; !status && (task = __atomic_fetch_add(&j->next, 1, __ATOMIC_RELAXED)) < j->tasks;) {
-        if (j->is_private) j->tile(&w, j->frame, -1, task);
-        int64_t end = (task + 1) * j->tiles / j->tasks;
-        for (int64_t tile = task * j->tiles / j->tasks; !status && tile < end; tile++)
-            status = j->tile(&w, j->frame, tile, task);
-    }
-    if (status) j->status = status == halide_error_code_out_of_memory ? PHG_NO_MEMORY : PHG_FAILED;
+    int status = run_tasks(&w, j);
+    if (status) j->status = status;
     while (w.count) phg_give_back(w.held[--w.count].block);
     return 0;
 }

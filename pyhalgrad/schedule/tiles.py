@@ -186,13 +186,14 @@ def _axis(body: Body, v: Expr) -> tuple[Range, int]:
 
 
 def tile_counts(sinks: Sequence[Body], bodies: Sequence[Body], tile: Sequence[int]) -> list[Expr]:
-    # A window whose size is known only at run time gets tiles a few times as large.
+    # A separable window whose size is known only at run time gets tiles a few times as large. A
+    # square one costs so much more than its halo that larger tiles would only take memory.
     reach = ONE
     for body in bodies if len(bodies) > len(sinks) else ():
         for ends in (
             body.stage.lead.domain if body.stage.is_pure and body.stage.vector is not None else ()
         ):
-            if not is_long(ends) and extent(ends).op is not Op.CONST:
+            if len(body.domain) == 1 and not is_long(ends) and extent(ends).op is not Op.CONST:
                 reach = maximum(reach, 3 * extent(ends))
     counts = []
     for axis, side in enumerate(tile):
