@@ -10,7 +10,7 @@ import numpy as np
 from .backend import annotations
 from .tracing import trees
 from .tracing.arrays import elementwise
-from .tracing.derivatives import placeholder, with_rule
+from .tracing.derivatives import mark, placeholder, with_rule
 from .tracing.values import Traced, is_foreign, lift, tracing
 from .tracing.views import broadcast_to
 from .transforms import jit
@@ -109,9 +109,12 @@ class custom_jvp:
             tracing.rule_budget = outer
 
     def _traced(self, rule: Callable | None, args: Sequence[Any]) -> Any:
-        result = trees.map_leaves(lift, self.f(*stop_gradient(args)))
         given = trees.leaves(args)
         moving = [x for x in given if isinstance(x, Traced) and x.dtype.kind == "f"]
+        # Marks of its own let differentiation tell these stops from any that the user wrote.
+        marks = {id(x): mark(x)[0] for x in moving}
+        stopped = stop_gradient(trees.with_leaves(args, (marks.get(id(x), x) for x in given)))
+        result = trees.map_leaves(lift, self.f(*stopped))
         if rule is None:
             sums = [x.sum() for x in moving]
             return trees.map_leaves(lambda y: elementwise("no_rule", [y, *sums], y.dtype), result)
@@ -120,7 +123,7 @@ class custom_jvp:
         found = trees.leaves_like(
             result, rule(args, trees.with_leaves(args, tangents))[1], "the rule's tangent"
         )
-        pairs = [(x, blanks[id(x)]) for x in {id(x): x for x in moving}.values()]
+        pairs = [(marked, blanks[key]) for key, marked in marks.items()]
         ruled = (
             with_rule(y, broadcast_to(d, y.shape), pairs)
             for y, d in zip(trees.leaves(result), found, strict=True)

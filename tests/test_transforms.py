@@ -301,3 +301,16 @@ def test_only_the_derivatives_asked_for_are_planned():
     of_sigma, of_both = (phg.explain(phg.grad(loss, n), IMAGE, 1.0) for n in (1, (0, 1)))
     assert "memory" in of_sigma
     assert of_sigma.count("stage") < of_both.count("stage")
+
+
+def test_a_custom_rule_keeps_cross_terms_with_what_it_closes_over():
+    def f(x, scale):
+        @phg.custom_jvp
+        def wave(x):
+            return scale * np.sin(x)
+
+        wave.defjvp(lambda p, t: (wave(*p), scale * np.cos(p[0]) * t[0]))
+        return wave(x)
+
+    (_, mixed), (other_way, _) = phg.hessian(f, (0, 1))(0.3, 2.0)
+    assert (mixed, other_way) == pytest.approx((np.cos(0.3), np.cos(0.3)))

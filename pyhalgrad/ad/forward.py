@@ -91,8 +91,11 @@ class _Tangents:
                 dx.func: define(dx.func.name, x.func.rank, _or_zero(self.read(x.func.here), x))
                 for x, dx in zip(e.args[2::2], e.args[3::2], strict=True)
             }
-            # The value itself has a tangent only through what the function closed over.
-            return Transformer(known=given).func(e.args[1].func)[e.args[1].args] + dense(e.args[0])
+            # The value itself has a tangent only through what the function closed over. That
+            # part depends on the arguments too, which higher orders must see.
+            stops = {apply(Op.CUSTOM, x.func.here): x.func.here for x in e.args[2::2]}
+            closed_over = Transformer(on_expr=lambda n, _: stops.get(n)).expr(dense(e.args[0]))
+            return Transformer(known=given).func(e.args[1].func)[e.args[1].args] + closed_over
         if e.op not in TANGENT_RULES:
             raise NotDifferentiableError(
                 f"'{f.name}' works on the bits of a value, or has used up a custom rule's orders, "
