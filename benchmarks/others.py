@@ -21,6 +21,7 @@ from typing import Any
 import kornia
 import numpy as np
 import torch
+from suite.problem import OPERATORS
 
 import pyhalgrad as phg
 from pyhalgrad import filters
@@ -29,16 +30,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 import operators_in_torch
 from operator_cases import CASES, from_torch, to_torch
 
-REFERENCE = (
-    "gaussian_blur",
-    "bilateral_grid",
-    "local_laplacian",
-    "bilateral_slice",
-    "warp",
-    "ssim_map",
-    "bilateral_filter",
-)
-OTHERS = [name for name in CASES if name not in REFERENCE]
+OTHERS = [name for name in CASES if name not in OPERATORS]
 
 # Settings that people use, where the tests' are made to be awkward.
 OPTIONS: dict[str, Callable[[int, int], dict[str, Any]]] = {
