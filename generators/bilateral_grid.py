@@ -51,11 +51,14 @@ class BilateralGrid:
             grid = binomial(name, grid, axis)
 
         across, down = hl.f32(x % cell) / cell, hl.f32(y % cell) / cell
-        rows = hl.lerp(grid[x, y // cell, z, c], grid[x, y // cell + 1, z, c], down)
-        rows = define("rows", (x, y, z, c), rows)
-        near, far = (
-            hl.lerp(rows[x // cell, y, at, c], rows[x // cell + 1, y, at, c], across)
-            for at in (below[x, y], below[x, y] + 1)
-        )
+
+        def bilinear(at: hl.Expr) -> hl.Expr:
+            rows = (
+                hl.lerp(grid[x // cell, j, at, c], grid[x // cell + 1, j, at, c], across)
+                for j in (y // cell, y // cell + 1)
+            )
+            return hl.lerp(*rows, down)
+
+        near, far = bilinear(below[x, y]), bilinear(below[x, y] + 1)
         sliced = define("sliced", (x, y, c), hl.lerp(near, far, part[x, y]))
         self.output[x, y, c] = sliced[x, y, c] / sliced[x, y, channels]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ..ir.bounds import Intervals, ranges_of
 from ..ir.expr import DOMAIN_VARS, TRUE, ZERO, Expr, const, free_variables, rvar, var
@@ -12,7 +12,7 @@ from ..ir.nominal import nominal_extent
 from ..ir.prove import is_at_most
 from ..ir.simplify import all_of, clamp, eq, select, total, within
 from ..ir.types import Op
-from ..ir.walk import is_gather, nodes, outline, substitute, substitution
+from ..ir.walk import at, is_gather, nodes, outline, substitute, substitution
 
 _MAX_PERIOD = 1024
 _FEW = 4  # a loop this short is unrolled later, so testing each of its steps is free
@@ -61,27 +61,47 @@ def accumulate(name: str, box: Box, terms: Sequence[Term], solve: bool = True) -
     Without `solve` every term stays the scatter that it is, which tests use as the oracle.
     """
     parts: list[Expr] = []
-    folds: dict[tuple[Box, tuple[int, ...], tuple[int, ...], Expr], list[Write]] = {}
+    folds: dict[tuple[Box, tuple[Expr, ...], tuple[int, ...], Expr], list[Write]] = {}
     for term in terms:
-        domain, index, guards, value = _gathered(name, box, term, solve)
-        outside = all_of(g for g in guards if not g.mask & DOMAIN_VARS)
+        shifts = _corner(term) if solve else [0] * len(box)
+        place = [var(d) - shift for d, shift in enumerate(shifts)]
+        domain, index, guards, value = _gathered(
+            name,
+            tuple((low - n, high - n) for (low, high), n in zip(box, shifts, strict=True)),
+            replace(term, index=tuple(i - n for i, n in zip(term.index, shifts, strict=True))),
+            solve,
+        )
+        outside = at(all_of(g for g in guards if not g.mask & DOMAIN_VARS), place)
         value = select(all_of(g for g in guards if g.mask & DOMAIN_VARS), value, 0)
         scattered = tuple(d for d, i in enumerate(index) if i is not var(d))
         if not domain and not scattered:
-            parts.append(select(outside, value, 0))
+            parts.append(select(outside, at(value, place), 0))
             continue
         used = free_variables(value, *(index[d] for d in scattered))
         dims = tuple(d for d in range(len(box)) if d in scattered or var(d) in used)
         rename = substitution({var(d): var(new) for new, d in enumerate(dims)})
         write = Write(tuple(rename(index[d]) for d in dims), (rename(value),))
-        folds.setdefault((domain, dims, scattered, outside), []).append(write)
-    for (domain, dims, _, outside), writes in folds.items():
+        key = domain, tuple(place[d] for d in dims), scattered, outside
+        folds.setdefault(key, []).append(write)
+    for (domain, read, _, outside), writes in folds.items():
         values: dict[tuple[Expr, ...], list[Expr]] = {}
         for write in writes:
             values.setdefault(write.index, []).append(write.values[0])
         merged = [Write(index, (total(summands),)) for index, summands in values.items()]
-        parts.append(select(outside, fold(name, Op.ADD, domain, merged)[[var(d) for d in dims]], 0))
+        parts.append(select(outside, fold(name, Op.ADD, domain, merged)[read], 0))
     return total(parts)
+
+
+def _corner(term: Term) -> list[int]:
+    """The `c` of each index `x / k + c` of a scatter into cells.
+
+    Each corner of a cell gets a sum of its own, so that one visit to a pixel serves them all.
+    """
+    is_scatter = any(map(is_gather, term.index))
+    return [
+        i.form[1] if is_scatter and is_affine(i) and [a.op for a in i.form[0]] == [Op.DIV] else 0
+        for i in term.index
+    ]
 
 
 def _gathered(

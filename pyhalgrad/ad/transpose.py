@@ -4,16 +4,18 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 
-from ..ir.bounds import Intervals, as_clamp, demand, ranges_of
+from ..ir.bounds import Interval, Intervals, as_clamp, demand, ranges_of
 from ..ir.expr import PURE_VARS, VARYING, Expr, const, free_variables, rvar, var, variables
 from ..ir.func import Box, Func, Kind, Write, array, define, extent, make, state
-from ..ir.indexing import is_affine
+from ..ir.indexing import is_affine, is_view
+from ..ir.prove import is_at_most
 from ..ir.simplify import all_of, clamp, select, within
 from ..ir.types import Op
 from ..ir.walk import at, funcs, producers, replace_state, substitution
 from .forward import jvp
 from .gather import Term, accumulate
 from .pull import Cotangent, nonlinear, pull
+from .tables import through_tables
 
 
 class _Zeros(IntEnum):
@@ -35,6 +37,8 @@ def vjp(
     }
     tangents = jvp([f for f, _, _ in outputs], seeds)
     linear = [(d, box, ct) for d, (_, box, ct) in zip(tangents, outputs, strict=True) if d]
+    shortened = through_tables([(d, box) for d, box, _ in linear], list(seeds.values()))
+    linear = [(d, box, ct) for d, (_, box, ct) in zip(shortened, linear, strict=True)]
     return _Transposer(linear, list(seeds.values()), solve).run()
 
 
@@ -78,7 +82,8 @@ class _Transposer:
         for read, ct in reads.items():
             if ct.value.equals(0):
                 continue
-            term = Term(ranges, tuple(map(rename, read.args)), rename(ct.scrubbed()))
+            read = _direct(rename(read), ranges)
+            term = Term(ranges, read.args, rename(ct.scrubbed()))
             zeros = _Zeros.ANYWHERE if ct.everywhere else _Zeros(ct.gate is not None)
             self.terms[read.attr].append((term, zeros))
 
@@ -87,7 +92,7 @@ class _Transposer:
             return None
         terms, zeros = zip(*self.terms[f, k], strict=True)
         box, name = self.boxes[f], f"{f.name.removesuffix('_tangent')}_cotangent"
-        is_covered = any(z is _Zeros.NOWHERE and _covers(t, box) for t, z in self.terms[f, k])
+        is_covered = _cover([t for t, z in self.terms[f, k] if z is _Zeros.NOWHERE], box)
         found = _Zeros.NOWHERE if is_covered else max(_Zeros.IN_GAPS, *zeros)
         return define(name, f.rank, accumulate(name, box, terms, self.solve)), found
 
@@ -125,19 +130,51 @@ class _Transposer:
         self._add(self.boxes[f], f.domain, others, _pure_dims(f))
 
 
+def _direct(read: Expr, ranges: Box) -> Expr:
+    """A window's centre never meets the boundary condition, so its sum needs no margins."""
+    if read.op is not Op.READ or len(free_variables(read)) == len(ranges):
+        return read
+    bounds, inner = Intervals(ranges_of((), ranges)), read
+    while is_view(inner.func):
+        source = inner.func.values[0]
+        index = []
+        for position in source.args:
+            position, low, high = as_clamp(position) or (position, None, None)
+            index.append(position := at(position, inner.args))
+            tests = [low is None or bounds.proves(low <= position)]
+            if not all([*tests, high is None or bounds.proves(position <= high)]):
+                return read
+        inner = source.func.read(index, source.attr[1])
+    return inner
+
+
 def _pure_dims(f: Func) -> int:
     return sum(1 << d for d in range(f.rank) if f.is_pure(d))
 
 
-def _covers(term: Term, box: Box) -> bool:
-    """Whether a term reaches every point of `box`."""
+def _reach(term: Term) -> tuple[Interval, ...] | None:
+    """The box that a term fills, if it leaves no gaps."""
     inner = [parts[0] if (parts := as_clamp(i)) else i for i in term.index]
     if not all(map(is_affine, inner)):
-        return False
+        return None
     used = [v for i in inner for v in free_variables(i)]
     is_dense = all(abs(n) == 1 for i in inner for a, n in i.form[0].items() if not a.is_uniform)
     bounds = Intervals(ranges_of((), term.domain))
-    return is_dense and len(used) == len(set(used)) and tuple(map(bounds, term.index)) == box
+    return tuple(map(bounds, term.index)) if is_dense and len(used) == len(set(used)) else None
+
+
+def _cover(terms: Sequence[Term], box: Box) -> bool:
+    """Whether the terms reach every point of `box`: one alone, or several side by side."""
+    reached = [found for found in map(_reach, terms) if found is not None]
+    for d, (start, end) in enumerate(box):
+        spans = [r[d] for r in reached if r[:d] + r[d + 1 :] == box[:d] + box[d + 1 :]]
+        for _ in spans:
+            for low, high in spans:
+                if low is not None and high is not None and is_at_most(low, start):
+                    start = high + 1 if is_at_most(start, high) else start
+        if spans and is_at_most(end + 1, start):
+            return True
+    return box in reached
 
 
 def _pulling(

@@ -41,7 +41,7 @@ def include_directories() -> list[Path]:
 def _emitter_version() -> bytes:
     sources = [
         Path(__file__).with_name(f"{name}.py")
-        for name in ("emit", "emit_gpu", "expressions", "compile")
+        for name in ("emit", "emit_gpu", "expressions", "compile", "worker")
     ]
     return blake2b(b"".join(path.read_bytes() for path in sources)).digest()
 
@@ -60,7 +60,8 @@ def kernel_symbol(code: Code, target: Target) -> str:
 
 
 def _halide_target(code: Code, target: Target) -> str:
-    features = ["no_runtime", "no_bounds_query", "user_context", *["no_asserts"] * (not CHECKED)]
+    features = ["no_runtime", "no_bounds_query", "user_context"]
+    features.append("check_unsafe_promises" if CHECKED and not target.device else "no_asserts")
     return "-".join([target.name, *features, *["strict_float"] * code.strict])
 
 
@@ -69,7 +70,11 @@ def compile_kernels(jobs: Mapping[Path, Code], target: Target) -> None:
     count = min(len(jobs), available_cpus(), _MOST_WORKERS)
     # Without -P the script's folder would lead the path, and its modules would shadow others.
     command = [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))]
-    environment = os.environ | {"PYTHONPATH": str(Path(hl.__file__).parent.parent)}
+    environment = os.environ | {
+        "PYTHONPATH": str(Path(hl.__file__).parent.parent),
+        # LLVM's own vectoriser only adds shuffles to the loops that run pixel by pixel.
+        "HL_LLVM_ARGS": "-slp-threshold=10000",
+    }
     pipes: dict[str, Any] = {
         "stdin": subprocess.PIPE,
         "stdout": subprocess.PIPE,
@@ -93,11 +98,9 @@ def compile_kernels(jobs: Mapping[Path, Code], target: Target) -> None:
         for path, code in sorted(jobs.items(), key=lambda job: -len(job[1].nests)):
             source = path.with_suffix(".hlpipe")
             source.write_bytes(hl.serialize_pipeline((emit_gpu if target.device else emit)(code)))
-            arguments = [[f"p{i}", *type, None] for i, type in enumerate(code.params)]
-            arguments += [
-                [f"in{i}", *type, len(dims)] for i, (type, dims, _) in enumerate(code.inputs)
-            ]
-            request = [str(source), str(path), path.stem, _halide_target(code, target), arguments]
+            names = [str(source), str(path), path.stem, _halide_target(code, target)]
+            sinks = [nest.layout or (nest.pack, 0) for nest in code.nests if nest.is_sink]
+            request = [*names, code.params, code.inputs, sinks]
             results.append(threads.submit(run, request))
         for result in results:
             result.result()

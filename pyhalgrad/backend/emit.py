@@ -1,38 +1,26 @@
 """A kernel's code as a scheduled Halide pipeline."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import halide as hl
 
-from ..ir.expr import Expr, rvar, var
-from ..ir.func import Box, Kind, Write, extent, identity
+from ..ir.expr import VARYING, Expr, rvar, var
+from ..ir.func import Box, Kind, Range, Write, extent, identity
 from ..ir.types import F32, Op
+from ..ir.walk import postorder, reads_in
 from ..schedule.plan import Code, Nest, Update
 from .expressions import Translator, as_expr, halide_type, pick
 
 _UNROLLED_STEPS = 12
+_PLAIN = {Op.VAR, Op.RVAR, Op.ADD, Op.MIN, Op.MAX, Op.SELECT, Op.LE, Op.EQ, Op.OR, Op.AND}
+_CHAINS = 4  # updates that must be independent, to hide the wait from a store to its next load
 _STRIP = 32  # elements
 
 
 def emit(code: Code) -> hl.Pipeline:
     """Its scalar inputs are named p0, p1, ... and its buffers in0, in1, ..."""
     return hl.Pipeline(Emitter(code).run())
-
-
-def _fix_strides(buffer: Any, extents: Sequence[int]) -> None:
-    """Constant inner extents make the next stride constant, so channels load as whole vectors."""
-    for d, count in enumerate(extents[:-1]):
-        if not count:
-            break
-        buffer.dim(d + 1).set_stride(math.prod(extents[: d + 1]))
-        buffer.dim(d).set_bounds(0, count)
-
-
-def _share_strides(buffer: Any, model: Any) -> None:
-    for d in range(1, buffer.dimensions()):
-        buffer.dim(d).set_stride(model.dim(d).stride())
 
 
 def _element(call: Any, count: int, k: int) -> hl.Expr:
@@ -43,14 +31,10 @@ class Emitter:
     def __init__(self, code: Code) -> None:
         self.code = code
         self.params = [hl.Param(halide_type(t), f"p{i}") for i, t in enumerate(code.params)]
-        self.inputs = []
-        for i, (type, extents, like) in enumerate(code.inputs):
-            self.inputs.append(hl.ImageParam(halide_type(type), len(extents), f"in{i}"))
-            if like != i:
-                _share_strides(self.inputs[-1], self.inputs[like])
-                for d in range(len(extents)):
-                    self.inputs[-1].dim(d).set_min(self.inputs[like].dim(d).min())
-            _fix_strides(self.inputs[-1], extents)
+        self.inputs = [
+            hl.ImageParam(halide_type(type), len(extents), f"in{i}")
+            for i, (type, extents, _) in enumerate(code.inputs)
+        ]
         self.stages: list[hl.Func] = []
         self.vars = [hl.Var(f"x{d}") for d in range(max(len(n.box) for n in code.nests))]
         self.outer, self.lane = hl.Var("outer"), hl.Var("lane")
@@ -67,6 +51,8 @@ class Emitter:
         )
         if nest.layout is not None:
             self.result(f, nest, nest.layout)
+        elif nest.kind is Kind.MAP:
+            self.map(f, nest, list(map(self.translator(nest), nest.values)))
         elif is_reduction and nest.vector is not None and nest.vector.op is Op.RVAR:
             self.across_lanes(f, nest, nest.vector)
         elif is_reduction:
@@ -80,8 +66,6 @@ class Emitter:
         for v, ends in zip(self.vars, nest.box, strict=False):
             f.bound(v, translate(ends[0]), translate(extent(ends)))
         f.compute_root()
-        for buffer in f.output_buffers()[1:] if nest.is_sink else ():
-            _share_strides(buffer, f.output_buffers()[0])
         if (
             nest.vector is not None
             and nest.vector.op is Op.VAR
@@ -96,16 +80,24 @@ class Emitter:
         """An index in storage order; by default the pure variables."""
         return tuple((index or self.vars)[d] for d in nest.order)
 
+    def inside(self, index: Expr, value: hl.Expr, ends: Range) -> hl.Expr:
+        return _promised(index, value, map(self.translator(self.code.nests[0]), ends))
+
     def translator(
         self, nest: Nest, names: dict[Expr, Any] | None = None, own: Any = None
     ) -> Translator:
         def read(e: Expr, index: list[hl.Expr]) -> hl.Expr:
             if e.op is Op.SELF:
+                index = list(map(self.inside, e.args, index, nest.box))
                 return _element(own[self.place(nest, index)], len(nest.values), e.attr)
             kind, i, *k = e.func.attr
             if kind == "buffer":
-                return self.inputs[i][tuple(index)]
-            return _element(self.stages[i][tuple(index)], len(self.code.nests[i].values), k[0])
+                dims = map(self.inputs[i].dim, range(len(index)))
+                ranges = ((dim.min(), dim.max()) for dim in dims)
+                return self.inputs[i][tuple(map(_promised, e.args, index, ranges))]
+            source = self.code.nests[i]
+            index = list(map(self.inside, e.args, index, self.place(source, source.box)))
+            return _element(self.stages[i][tuple(index)], len(source.values), k[0])
 
         known = {var(d): v for d, v in enumerate(self.vars)} | (names or {})
         return Translator(known, self.params, read, nest.vector)
@@ -123,10 +115,14 @@ class Emitter:
             return self.vars[nest.order[0]] if nest.order else hl.Var.outermost()
         v = self.vars[nest.vector.attr]
         rest = [self.vars[d] for d in nest.order if d != nest.vector.attr]
-        if nest.is_packed:
+        if nest.pack and nest.vector is not var(nest.order[0]):
             inside = [rest.pop(0)]
             f.unroll(inside[0])
         f.split(v, self.outer, self.lane, nest.width, hl.TailStrategy.ShiftInwards)
+        if nest.rows > 1:
+            inside = [hl.Var("row")]
+            f.split(rest[0], rest[0], inside[0], nest.rows, hl.TailStrategy.ShiftInwards)
+            f.unroll(inside[0])
         if nest.in_strips:
             rest.insert(1, hl.Var("strip"))
             f.split(
@@ -161,7 +157,6 @@ class Emitter:
         level = self.vectorise(f, nest, list(short.values()))
         if len(values) > 1:
             self.in_registers(pixel, f, level, nest)
-        _fix_strides(f.output_buffer(), layout)
 
     def in_registers(self, inner: hl.Func, f: hl.Func, level: Any, nest: Nest) -> None:
         inner.compute_at(f, level).never_partition_all()
@@ -260,8 +255,23 @@ class Emitter:
         lanes.bound(self.lane, 0, width).vectorize(self.lane).store_in(hl.MemoryType.Register)
         lanes.update().reorder(self.lane, *r).vectorize(self.lane).never_partition(r[1:])
 
+    def map(self, f: hl.Func, nest: Nest, values: Sequence[hl.Expr]) -> None:
+        """LLVM finds what values have in common only if all are computed before any is stored."""
+        at, pixel = self.place(nest), hl.Func(f"{f.name()}_pixel")
+        is_staged = nest.width > 1 and nest.vector is var(nest.order[0])
+        is_staged = is_staged and (nest.rows > 1 or _have_work_in_common(nest.values))
+        if is_staged:
+            pixel[at] = tuple(values)
+            values = [_element(pixel[at], len(values), k) for k in range(len(values))]
+        f[at] = tuple(map(_unbounded, values))
+        self.start(f, nest)
+        if is_staged:
+            self.in_registers(pixel, f, self.outer, nest)
+            if nest.rows > 1:
+                pixel.bound_extent(at[1], nest.rows).unroll(at[1])
+
     def in_place(self, f: hl.Func, nest: Nest) -> None:
-        """A map, or starting values and then the updates of a scatter, a scan or a loop."""
+        """Starting values, and then the updates of a scatter, a scan or a loop."""
         translate = self.translator(nest)
         starts = [
             hl.undef(halide_type(v.type)) if nest.accumulates else translate(v) for v in nest.values
@@ -285,12 +295,10 @@ class Emitter:
         translate = self.translator(nest, {rvar(d): v for d, v in enumerate(r[1:])}, f)
         if nest.kind is Kind.FOLD:
             translate.vector = None
-        index = [
-            self.vars[d]
-            if all(i is var(d) for i in options)
-            else pick(r[0], list(map(translate, options)), True)
-            for d, options in enumerate(zip(*(w.index for w in update.writes), strict=True))
-        ]
+        index = []
+        for d, options in enumerate(zip(*(w.index for w in update.writes), strict=True)):
+            places = [self.inside(i, translate(i), nest.box[d]) for i in options]
+            index.append(self.vars[d] if set(options) == {var(d)} else pick(r[0], places, True))
         values = [
             _using(pick(r[0], list(map(translate, options))), r)
             for options in zip(*(w.values for w in update.writes), strict=True)
@@ -308,11 +316,21 @@ class Emitter:
         inside = [d for d in pure if var(d) is nest.vector or var(d) not in nest.long]
         if nest.accumulates:
             inside = [d for d in inside if d != len(nest.box) - 1]
-        outside = [d for d in pure if d not in inside]
+        outside = [self.vars[d] for d in pure if d not in inside]
+        loops = [self.vars[d] for d in inside]
+        for d in inside:
+            count = extent(nest.box[d])
+            if var(d) is not nest.vector and count.op is Op.CONST and count.attr <= _CHAINS:
+                stage.unroll(self.vars[d])
+        if (
+            outside
+            and nest.vector not in nest.long
+            and len(update.writes) <= _CHAINS >= 3 * len(inside)
+        ):
+            loops.append(hl.Var("chain"))
+            stage.split(outside[0], outside[0], loops[-1], 2 * _CHAINS, hl.TailStrategy.GuardWithIf)
         if len(pure) + len(r) > 1:
-            stage.reorder(
-                r[0], *(self.vars[d] for d in inside), *r[1:], *(self.vars[d] for d in outside)
-            )
+            stage.reorder(r[0], *loops, *r[1:], *outside)
         stage.unroll(r[0]).never_partition_all()
         if nest.vector is not None and nest.vector.attr in pure:
             if nest.vector not in nest.long:
@@ -335,6 +353,33 @@ def _all_at_once(old: Any, values: Sequence[hl.Expr]) -> tuple[hl.Expr, ...]:
         hl.select(never, hl.cast(value.type(), other), value)
         for value, other in zip(values, others, strict=True)
     )
+
+
+def _promised(index: Expr, value: hl.Expr, ends: Iterable[hl.Expr]) -> hl.Expr:
+    """Tell Halide that an index stays in the box made for it, where it may not see so itself."""
+    is_seen = index.op is Op.PROMISE or _is_plain(index)
+    return value if is_seen else hl.unsafe_promise_clamped(value, *ends)
+
+
+def _is_plain(index: Expr) -> bool:
+    """Whether an index has only sums, limits, selections and constant multiples and parts."""
+    found = postorder([index], lambda e: e.args if e.mask & VARYING else ())
+    return all(
+        e.op in _PLAIN or (e.op in (Op.MUL, Op.DIV, Op.MOD) and e.args[1].op is Op.CONST)
+        for e in found
+        if e.mask & VARYING
+    )
+
+
+def _have_work_in_common(values: Sequence[Expr]) -> bool:
+    reads = [read for value in values for read in reads_in([value]) if read.args]
+    return len(set(reads)) < len(reads)
+
+
+def _unbounded(value: hl.Expr) -> hl.Expr:
+    """Halide clamps a stored index again wherever it is used, if it can see the index's bounds."""
+    is_index = value.type() == hl.Int(32)
+    return hl.reinterpret(hl.Int(32), hl.reinterpret(hl.Float(32), value)) if is_index else value
 
 
 def _using(value: hl.Expr, r: Sequence[hl.RVar]) -> hl.Expr:

@@ -147,6 +147,7 @@ _FUNCTIONS: dict[Op, Callable[..., hl.Expr]] = {
         hl.cast(value.type(), 0),
         value,
     ),
+    Op.PROMISE: hl.unsafe_promise_clamped,
     Op.EXP: _exp,
     Op.LOG: _passing_nan(hl.log),
     Op.POW: _passing_nan(hl.pow),

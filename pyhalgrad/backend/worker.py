@@ -4,23 +4,53 @@ It is a process of its own because Halide holds the GIL while it compiles, and s
 and any crash stay out of the user's program. It imports nothing but Halide, to start quickly.
 """
 
+import itertools
 import json
+import math
 import sys
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import halide as hl
 
 
-def compile_kernel(source: str, output: str, name: str, target: str, arguments: list) -> None:
-    data = Path(source).read_bytes()
-    known = hl.deserialize_parameters(data)
-    ordered = []
-    for argument, code, bits, rank in arguments:
-        type = hl.Bool() if code == "b" else {"f": hl.Float, "i": hl.Int, "u": hl.UInt}[code](bits)
-        unused = hl.Param(type, argument) if rank is None else hl.ImageParam(type, rank, argument)
-        ordered.append(known.get(argument, unused.parameter())._to_argument())
-    pipeline = hl.deserialize_pipeline(data, known)
-    pipeline.compile_to_object(output, ordered, name, hl.Target(target))
+def _type(code: str, bits: int) -> hl.Type:
+    return hl.Bool() if code == "b" else {"f": hl.Float, "i": hl.Int, "u": hl.UInt}[code](bits)
+
+
+def _lay_out(buffer: Any, extents: Sequence[int], model: Any) -> None:
+    """Say what is known of a buffer's layout, which Halide's serialisation would drop.
+
+    Buffers laid out like one model share their address arithmetic. Constant inner extents make the
+    next stride constant, so that channels load as whole vectors and not one element at a time.
+    """
+    for d in range(1, buffer.dimensions()) if buffer is not model else ():
+        buffer.dim(d).set_stride(model.dim(d).stride())
+    for d, count in enumerate(itertools.takewhile(bool, extents[:-1])):
+        buffer.dim(d + 1).set_stride(count * math.prod(extents[:d]))
+
+
+def compile_kernel(
+    source: str, output: str, name: str, target: str, params: list, inputs: list, outputs: list
+) -> None:
+    """Each of `inputs` is a type, extents and a model; `outputs` has each sink's extents."""
+    scalars = [hl.Param(_type(*type), f"p{i}") for i, type in enumerate(params)]
+    buffers: list[hl.ImageParam] = []
+    for i, (type, extents, like) in enumerate(inputs):
+        buffers.append(hl.ImageParam(_type(*type), len(extents), f"in{i}"))
+        _lay_out(buffers[i], extents, buffers[like])
+        for d, count in enumerate(extents):
+            if count or like != i:
+                buffers[i].dim(d).set_min(0 if count else buffers[like].dim(d).min())
+    given = {argument.name(): argument.parameter() for argument in (*scalars, *buffers)}
+    pipeline = hl.deserialize_pipeline(Path(source).read_bytes(), given)
+    for sink, extents in zip(pipeline.outputs(), outputs, strict=True):
+        parts = sink.output_buffers()
+        for part in parts:
+            _lay_out(part, extents, parts[0])
+    arguments = [parameter._to_argument() for parameter in given.values()]
+    pipeline.compile_to_object(output, arguments, name, hl.Target(target))
 
 
 if __name__ == "__main__":

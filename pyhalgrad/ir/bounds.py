@@ -74,6 +74,8 @@ class Intervals:
 
     def proves(self, test: Expr) -> bool:
         """Whether an integer inequality is seen to hold throughout the variables' ranges."""
+        if test.op is Op.CONST:
+            return bool(test.attr)
         low = self(test.args[1])[0] if test.op is Op.LE and test.args[1].type == I32 else None
         return low is not None and is_at_most(ZERO, low)
 

@@ -50,6 +50,7 @@ class Op(StrEnum):
     PARAM = auto()  # a scalar that the driver works out and hands to a kernel
     TILE = auto()  # a coordinate of the tile that a kernel is called for
     OPAQUE = auto()  # its operand, which the simplifier is not to look into
+    PROMISE = auto()  # (index, low, high): index, which is known to lie between the two
     READ = auto()
     SELF = auto()  # a read of the enclosing scan's or loop's own state
     CAST = auto()

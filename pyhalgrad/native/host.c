@@ -149,7 +149,7 @@ halide_buffer_t *phg_crop(phg_buffer *part, const phg_buffer *whole, const int64
         halide_dimension_t dim = whole->dim[d];
         part->raw.host += (box[2 * d] - dim.min) * dim.stride * ((whole->raw.type.bits + 7) / 8);
         dim.min = (int32_t)box[2 * d];
-        dim.extent = (int32_t)(box[2 * d + 1] - box[2 * d] + 1);
+        dim.extent = (int32_t)phg_max(box[2 * d + 1] - box[2 * d] + 1, 0);
         part->dim[d] = dim;
     }
     return &part->raw;

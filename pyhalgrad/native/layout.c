@@ -17,7 +17,7 @@ int phg_describe(phg_call *call, phg_buffer *b, int type, int rank, const int64_
         too_long |= box[2 * d] < -INT32_MAX || box[2 * d + 1] >= INT32_MAX || extent > INT32_MAX || stride > INT32_MAX;
         b->dim[d] = (halide_dimension_t){(int32_t)box[2 * d], (int32_t)extent, (int32_t)fmin(stride, INT32_MAX), 0};
         /* Rows start on cache lines, and a power of two apart they would evict each other. */
-        if (pad && d == 0 && rank > 1 && extent >= 64) extent = (extent + 15) / 16 * 16 | 16;
+        if (pad && d < rank - 1 && stride <= 4 && extent >= 64) extent = (extent + 15) / 16 * 16 | 16;
         stride *= extent;
     }
     call->values[0] = stride * (((type & 255) + 7) / 8);

@@ -1,18 +1,21 @@
 """The cost model. Its unit is one vector operation, about half a cycle."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ..ir.bounds import as_clamp
-from ..ir.expr import MEMORY, VARYING, Expr
+from ..ir.expr import MEMORY, VARYING, Expr, var
 from ..ir.func import Func
 from ..ir.indexing import is_affine
 from ..ir.types import F64, I32, LIBRARY, ROUNDINGS, Op
-from ..ir.walk import nodes
+from ..ir.walk import is_gather, nodes
 
 STORE = 1.5  # to a tile's own storage
 _VECTOR_OPS = {Op.DIV: 5, Op.MOD: 8, Op.SQRT: 6, Op.EXP: 15, Op.LOG: 22, Op.POW: 50, Op.ERF: 30}
 _LIBRARY_CALL = 40
+_PLANES = 8
+_TALL = 5  # taps
 
 
 @dataclass(frozen=True)
@@ -58,11 +61,29 @@ def code_size(f: Func) -> float:
     return sum(min(operation(e, 1), 6) + (e.op is Op.READ) for e in nodes(f.exprs))
 
 
+def rows_shared(reads: Iterable[Expr]) -> bool:
+    """Whether a stencil is so tall that neighbouring rows should be computed together."""
+    columns = Counter(
+        (read.func, *(i - i.form[1] if i.form[0] == {var(1): 1} else i for i in read.args))
+        for read in reads
+    )
+    return max(columns.values(), default=0) >= _TALL
+
+
 def period_of(index: Expr, v: Expr) -> int:
     """The `k` of an index like `(v + c) / k`; 1 for other indices."""
     moving = [atom for atom in index.form[0] if atom.mask & v.mask]
     periods = {a.args[1].attr for a in moving if a.op in (Op.DIV, Op.MOD) and is_affine(a)}
     return periods.pop() if len(periods) == 1 and periods <= {2, 3, 4, 8, 16} else 1
+
+
+def plane_index(index: Sequence[Expr], v: Expr) -> int | None:
+    """The dimension along which data picks one of a few planes, in a read that is dense in `v`."""
+    moving = [d for d, i in enumerate(index) if i.mask & v.mask]
+    if len(moving) != 2 or index[moving[0]].form[0].get(v) != 1 or is_gather(index[moving[0]]):
+        return None
+    low, high = index[moving[1]].range
+    return moving[1] if high - low < _PLANES and is_gather(index[moving[1]]) else None
 
 
 def load(index: Sequence[Expr], v: Expr | None, inner: int, lanes: int, aligned: bool) -> float:
@@ -72,9 +93,11 @@ def load(index: Sequence[Expr], v: Expr | None, inner: int, lanes: int, aligned:
     moving = [d for d, i in enumerate(index) if i.mask & v.mask]
     if not moving:
         return 0.5
+    if moving[0] == inner and plane_index(index, v) is not None:
+        return _PLANES + 1
     position, extra = index[moving[0]], 0.0
     while parts := as_clamp(position):
-        position, extra = parts[0], 1.5
+        position, extra = parts[0], 0.5
     if moving == [inner] and is_affine(position):
         if period_of(position, v) > 1:
             return 1.5 + extra if aligned else 2.0 * lanes

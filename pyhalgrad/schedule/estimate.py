@@ -13,11 +13,12 @@ from ..ir.nominal import is_long, nominal, nominal_extent, nominal_volume
 from ..ir.walk import funcs, producers, reads_of, substitution
 from . import costs
 from .costs import Machine
-from .scatters import PACKED, is_wide, lane_of, margins, row_of
+from .packs import BY_PIXEL, PACKED, is_pack
+from .scatters import is_wide, lane_of, margins, row_of
 from .stages import Kernel, Result, Span, Stage
 
 # Halide's compile time grows faster than linearly, so neither stages nor kernels may grow large.
-STAGE_SIZE, KERNEL_SIZE, KERNEL_STAGES = 700, 2200, 32
+STAGE_SIZE, KERNEL_SIZE, KERNEL_STAGES = 700, 2200, 48
 # Halide works on each of a stage's Funcs alone, so it repeats a chain that is inlined in them all.
 _SHARED_CHAIN, _SHARING = 12, 8
 _WINDOW = 16  # a Func with more values than this for each pixel is stored only for a large gain
@@ -75,10 +76,12 @@ class Estimator:
         )
 
     def _load(self, f: Func, index: Sequence[Expr], stage: Stage) -> float:
-        inner = self.long[f][0] if self.long[f] and f.attr is not PACKED else 0
-        cost = costs.load(
-            index, stage.vector, inner, self.machine.lanes, stage.can_align or self.machine.gpu
-        )
+        v = stage.vector
+        if v is not None and v in index[:1] and (is_pack(f) or stage.lead.attr is BY_PIXEL):
+            return 1
+        inner = self.long[f][0] if self.long[f] else 0
+        cost = costs.load(index, v, inner, self.machine.lanes, stage.can_align or self.machine.gpu)
+        cost *= 6 if is_pack(f) and cost < 2 * self.machine.lanes else 1  # to transpose it
         return min(3 + cost, 10) if self.machine.gpu else cost  # Each thread finds its own address.
 
     def _steps(self, stage: Stage, index: Sequence[Expr] | None = None) -> float:
@@ -94,6 +97,20 @@ class Estimator:
             return steps * (count + self.machine.lanes / 2) / count / self.machine.lanes
         return steps / self.machine.lanes if stage.margins or self.machine.gpu else steps
 
+    def _stores(self, stage: Stage) -> float:
+        """For each of its Funcs. A scatter's steps also load what they add to."""
+        f, lanes = stage.lead, self.machine.lanes
+        cleared = 0 if f in self.tasks else points(stage.tile) / lanes * costs.STORE
+        is_scatter = f.scatters and not stage.margins
+        return cleared + is_scatter * self._steps(stage) * len(f.writes) * (costs.STORE + 2)
+
+    def work(self, stage: Stage) -> float:
+        """A tile's cost once all inlining is done, when what the Funcs share counts only once."""
+        expanded = stage.expanded
+        step = costs.arithmetic((e for f in expanded for e in f.exprs), self.machine.lanes)
+        step += sum(self._load(read.func, read.args, stage) for read in stage.reads if read.args)
+        return self._steps(stage) * step + len(expanded) * self._stores(stage)
+
     def _evaluation(self, f: Func, stage: Stage, index: Index | None = None) -> float:
         change = substitution(dict(zip(variables(f.rank), index or (), strict=False)))
         loads = (self._load(r.func, [change(i) for i in r.args], stage) for r in reads_of(f))
@@ -107,7 +124,9 @@ class Estimator:
             if margin.is_clamp:
                 stage.domain[margin.variable.attr] = tile[d]
         choices = [var(d) for d, ends in enumerate(whole) if f.is_pure(d) and is_wide(ends)]
-        if stage.margins:
+        if f.attr is BY_PIXEL:
+            choices = [var(0)]
+        elif stage.margins:
             choices = [var(d) for d, ends in enumerate(whole) if is_wide(ends)][:1]
         elif f.kind is Kind.FOLD and f.scatters and not self.machine.gpu:
             choices = [v for v in (row_of(f, whole), lane_of(f, whole)) if v is not None][:1]
@@ -164,7 +183,7 @@ class Estimator:
         if (
             f.kind is Kind.MAP
             and not is_deep
-            and f.attr is not PACKED
+            and not is_pack(f)
             and (size <= 2 or (fits and size * len(uses) <= room))
         ):
             steps = [self._steps(stage, index) for stage, index in uses]

@@ -8,19 +8,19 @@ from typing import NamedTuple
 from ..ir.bounds import demand
 from ..ir.expr import ZERO, Expr, const, free_variables, rvar, var, variables
 from ..ir.func import Box, Func, Kind, Range, Write, define, extent, fold, reduce
-from ..ir.nominal import is_long, nominal_volume
+from ..ir.nominal import is_long, nominal, nominal_volume
 from ..ir.simplify import apply, cast, clamp, maximum, minimum, mux, operands, total
 from ..ir.types import F32, F64, I32, Op
 from ..ir.walk import (
     Transformer,
     funcs,
     inlined,
+    nodes,
     producers,
     reads_of,
     substitute,
 )
-from .costs import Machine
-from .scatters import Margin, lane_of, margins, row_of, with_plain_writes
+from .scatters import Margin, lane_of, margins
 
 _MOST_TASKS = 64
 _TASK_WORK = 16384  # elements that make a task worth starting
@@ -32,9 +32,10 @@ class Reductions(NamedTuple):
     tasks: dict[Func, Expr]
 
 
-def prepare_folds(outputs: Sequence[tuple[Func, Box]], machine: Machine) -> Reductions:
+def prepare_folds(outputs: Sequence[tuple[Func, Box]]) -> Reductions:
     boxes = demand(outputs)
     tasks: dict[Func, Expr] = {}
+    counts: dict[object, Expr] = {}
     largest: dict[Func, list[Range]] = {}  # the long sides of the largest Func that each one needs
     for f in funcs(boxes):
         own = list(filter(is_long, boxes[f]))
@@ -47,12 +48,13 @@ def prepare_folds(outputs: Sequence[tuple[Func, Box]], machine: Machine) -> Redu
             return _edge_folds(f, found)
         box = [(transformer.expr(low), transformer.expr(high)) for low, high in boxes[old]]
         long = [rvar(d) for d, ends in enumerate(f.domain) if is_long(ends)]
-        if f.scatters and row_of(f, box) is None:
-            f = with_plain_writes(f, long, lane_of(f, box), machine.lanes)
         independent = nominal_volume(e for d, e in enumerate(box) if f.is_pure(d) and is_long(e))
         if not long or independent >= 32:
             return f
         count = _task_count(f, box, largest[old])
+        if not f.scatters:  # Sums over one image can share a kernel only if they share tasks.
+            sizes = frozenset(e for e in nodes([count]) if e.op is Op.SIZE)
+            count = counts.setdefault((sizes, nominal(count)), count)
         writes = [Write((*index, var(f.rank)), values) for index, values in f.writes]
         partial = fold(f"{f.name}_partial", f.attr, f.domain, writes)
         tasks[partial] = count
@@ -88,6 +90,27 @@ def _task_count(f: Func, box: Sequence[Range], upstream: Sequence[Range]) -> Exp
     if f.scatters:  # Each task clears, and later adds up, a copy of the target.
         count = minimum(count, maximum(work / (2 * volume(box) + 1), 2))
     return clamp(cast(I32, minimum(count, _MOST_TASKS)), 1, _MOST_TASKS)
+
+
+def sum_windows_first(outputs: Sequence[Func]) -> list[Func]:
+    """A sum over pixels and over a window becomes a sum over pixels of each one's own sum.
+
+    That inner sum can then share a loop, and most of its work, with a gradient for each pixel.
+    """
+
+    def on_func(old: Func, f: Func) -> Func:
+        long = [d for d, ends in enumerate(f.domain) if is_long(ends)]
+        short = [d for d in range(len(f.domain)) if d not in long]
+        if f.kind is not Kind.FOLD or f.scatters or f.rank or len(long) < 2 or not short:
+            return f
+        rename = {rvar(d): var(i) for i, d in enumerate(long)}
+        rename |= {rvar(d): rvar(i) for i, d in enumerate(short)}
+        value = substitute(f.writes[0].values[0], rename)
+        inner = reduce(f"{f.name}_window", f.attr, len(long), [f.domain[d] for d in short], value)
+        write = Write((), (inner[[rvar(i) for i in range(len(long))]],))
+        return f.replace(domain=tuple(f.domain[d] for d in long), writes=(write,))
+
+    return list(map(Transformer(on_func=on_func).func, outputs))
 
 
 def merge_sums(outputs: Sequence[Func]) -> list[Func]:

@@ -4,18 +4,20 @@ import math
 from collections.abc import Mapping, Sequence
 
 from ..ir.bounds import hull
-from ..ir.expr import VARYING, ZERO, Expr
+from ..ir.expr import VARYING, ZERO, Expr, var
 from ..ir.func import Box, Func, Kind, box_of, extent
 from ..ir.nominal import is_long, nominal_volume
 from ..ir.types import F64, I32, Op
-from ..ir.walk import Rewriter, at, nodes, postorder, producers, reads_of
-from .costs import Machine, arithmetic, period_of
+from ..ir.walk import nodes, reads_of
+from .costs import Machine, arithmetic, operation, period_of, rows_shared
 from .folds import volume
 from .nests import Anonymiser, Storage, nest_of, storage_order
+from .packs import BY_PIXEL, PACK, PACKED, is_pack
 from .plan import Buffer, Code, Input, Step
-from .scatters import PACK
 from .stages import Kernel, Stage
 from .tiles import Body, choose_tile, piece, propagate, tile_counts
+
+_ROWS = 4
 
 
 def lower(
@@ -25,7 +27,7 @@ def lower(
     inputs: int,
     strict: bool,
 ) -> tuple[list[Step], list[Buffer]]:
-    bodies = {kernel: _bodies(kernel, machine) for kernel in kernels}
+    bodies = {kernel: [_body(s, machine) for s in kernel.stages] for kernel in kernels}
     memory: dict[Func, Box] = {}
 
     def whole(body: Body) -> tuple[Box, Box]:
@@ -46,36 +48,27 @@ def lower(
     return steps, storage.buffers
 
 
-def _expanded(stage: Stage) -> list[Func]:
-    """A stage's Funcs, with all that the stage itself computes inlined."""
-
-    def is_inlined(f: Func) -> bool:
-        return stage.kernel.homes.get(f, f) in (None, stage)
-
-    values: dict[Func, Expr] = {}
-    expand = Rewriter(
-        lambda e, args: at(values[e.func], args) if e.op is Op.READ and e.func in values else None
-    )
-    roots = [p for f in stage.funcs for p in producers(f)]
-    for f in postorder(filter(is_inlined, roots), lambda f: filter(is_inlined, producers(f))):
-        values[f] = expand(f.values[0])
-    return [f.map_exprs(expand) for f in stage.funcs]
+def _body(stage: Stage, machine: Machine) -> Body:
+    funcs = stage.expanded
+    shape = _vector_shape(stage, funcs, machine)
+    return Body(stage, funcs, *shape, 1 if machine.gpu else _rows(stage, funcs))
 
 
-def _bodies(kernel: Kernel, machine: Machine) -> list[Body]:
-    bodies: list[Body] = []
-    read: set[Stage | None] = set()
-    for stage in reversed(kernel.stages):
-        if stage.is_sink or stage in read:  # Inlining can simplify away a stage's last reader.
-            funcs = _expanded(stage)
-            bodies.append(Body(stage, funcs, *_vector_shape(stage, funcs, machine)))
-            read |= {kernel.homes.get(r.func) for f in funcs for r in reads_of(f)}
-    return bodies[::-1]
+def _rows(stage: Stage, funcs: Sequence[Func]) -> int:
+    """Rows that are computed together load the taps that they have in common only once."""
+    f = stage.lead
+    is_plain = f.kind is Kind.MAP and not stage.is_sink and stage.vector is var(0) and f.rank > 1
+    is_tall = is_plain and not is_pack(f) and len(funcs) == 1 and rows_shared(reads_of(funcs[0]))
+    return _ROWS if is_tall and is_long(stage.whole[1]) else 1
 
 
 def _vector_shape(stage: Stage, funcs: Sequence[Func], machine: Machine) -> tuple[int, int]:
     """The width of a stage's vectors, and the period of the indices along them."""
     v = stage.vector
+    if stage.lead.attr is BY_PIXEL:  # A load of 4 would run past the end of a caller's 3 channels.
+        given = [r.func for f in funcs for r in reads_of(f) if r.func.is_input and var(0) in r.args]
+        width = min((extent(f.domain[0]).attr for f in given), default=PACK)
+        return width, width
     if (
         v is not None
         and not machine.gpu
@@ -87,14 +80,24 @@ def _vector_shape(stage: Stage, funcs: Sequence[Func], machine: Machine) -> tupl
         return 1, 1
     everything = [e for e in nodes(e for f in funcs for e in f.exprs) if e.mask & VARYING]
     width = machine.lanes // (2 if any(f.type == F64 for f in funcs) else 1)
+    if stage.lead.attr is PACKED and width == 8 and not any(map(_is_costly, everything)):
+        width = (
+            PACK  # AVX2 transposes 4 x 4 in under half the time for each element that 4 x 8 takes.
+        )
     periods = {period_of(e, v) for e in everything if e.op in (Op.DIV, Op.MOD) and e.type == I32}
     period = math.lcm(*periods) if stage.can_align and v.op is Op.VAR else 1
     if 1 < period <= 4:
         return width * period, period  # Halide gives each phase a vector of its own.
     is_light = arithmetic((e for f in funcs for e in f.exprs), machine.lanes) < 3 + 4 * len(funcs)
     if stage.lead.kind is Kind.FOLD and stage.is_pure and is_light:
-        width *= 4 if len(funcs) <= 2 else 2 if len(funcs) <= 6 else 1  # to hide the adds' latency
+        width *= 4 if len(funcs) <= 2 else 2 if len(funcs) <= 5 else 1  # to hide the adds' latency
+    elif stage.lead.kind is Kind.MAP and stage.result is None and len(funcs) == 1:
+        width *= 2 if any(e.op in (Op.EXP, Op.LOG) for e in everything) else 1  # and a series's
     return (math.lcm(width, period), period) if period <= 16 else (width, 1)
+
+
+def _is_costly(e: Expr) -> bool:
+    return operation(e, 1) > 1
 
 
 def _step(

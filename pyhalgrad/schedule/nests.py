@@ -10,8 +10,9 @@ from ..ir.types import I32, Op
 from ..ir.walk import postorder, reads_of
 from .costs import Machine
 from .edges import edge_sums, edge_updates
+from .packs import is_pack, needless_clamp
 from .plan import Buffer, Nest, Update
-from .scatters import PACKED
+from .scatters import is_wide
 from .stages import Kernel, Stage
 from .tiles import Body
 
@@ -35,8 +36,13 @@ def storage_order(stage: Stage) -> tuple[int, ...]:
     """The dimensions from innermost in storage: those that the innermost loops run along."""
     v, f = stage.vector, stage.lead
     first = [v.attr] if v is not None and v.op is Op.VAR else []
-    first = [0, *first] if f.attr is PACKED else first
-    return tuple(sorted(range(f.rank), key=lambda d: [*first, d].index(d)))
+    first = [0, *first] if is_pack(f) else first
+    order = sorted(range(f.rank), key=lambda d: [*first, d].index(d))
+    rows = [d for d in order[1:] if f.is_pure(d) and is_wide(stage.whole[d])][-1:]
+    if f.kind is Kind.FOLD and f.scatters and not (stage.margins or stage.is_sink):
+        # All that a row of pixels adds to lies together, and so cannot alias in the cache.
+        order.sort(key=lambda d: d in rows)
+    return tuple(order)
 
 
 class Anonymiser:
@@ -86,6 +92,8 @@ class Anonymiser:
             for atom in self._operands(e):
                 result += self.done[atom] * terms[atom]
             return result
+        if e.type == I32 and (parts := needless_clamp(e)):
+            return node(Op.PROMISE, I32, tuple(map(self, parts)))
         args = tuple(self.done[arg] for arg in e.args)
         if e.op is not Op.READ:
             return rebuild(e, args) if args else e
@@ -138,12 +146,22 @@ def nest_of(body: Body, anonymous: Anonymiser, accumulates: bool, machine: Machi
         tuple(long),
         stage.vector,
         body.width,
-        lead.attr is PACKED and extent(box[0]).op is Op.CONST,
+        body.rows,
+        _pack(body),
         _fills_gpu(body) if machine.gpu else _walks_columns(body),
         stage.is_sink,
         accumulates,
         layout,
     )
+
+
+def _pack(body: Body) -> int:
+    stage, v = body.stage, body.stage.vector
+    is_across = v is not None and v.op is Op.VAR and not is_long(stage.whole[v.attr])
+    if not (is_pack(stage.lead) or (is_across and stage.lead.scatters and body.width > 1)):
+        return 0
+    low, high = body.whole[storage_order(stage)[0]]
+    return high.attr + 1 if low.equals(0) and high.op is Op.CONST else 0
 
 
 def _fills_gpu(body: Body) -> bool:

@@ -13,8 +13,7 @@ from ..ir.func import PINNED, Box, Func, Kind, define
 from ..ir.nominal import is_long, nominal_volume
 from ..ir.types import Op
 from ..ir.walk import postorder, producers, reads_of, substitution
-from . import costs
-from .costs import Machine
+from .costs import Machine, rows_shared
 from .estimate import (
     KERNEL_SIZE,
     KERNEL_STAGES,
@@ -26,7 +25,9 @@ from .estimate import (
     points,
     spans_of,
 )
+from .packs import is_pack
 from .scatters import margins
+from .split import SHORT
 from .stages import Kernel, Result, Span, Stage
 
 _TUPLE = {Kind.MAP: 32, Kind.FOLD: 12}  # Funcs in one stage
@@ -49,20 +50,46 @@ def place(
             placer.read_from_memory(f, placer.sites[f])
     kernels = postorder(placer.kernels, lambda k: k.consumers)[::-1]
     for kernel in kernels:
-        kernel.stages = postorder(kernel.stages, lambda s: s.consumers)[::-1]
+        kernel.stages = _inlined(kernel, machine.gpu)
+        for stage in kernel.stages:
+            stage.work = placer.work(stage)
     work = sum(s.work * math.prod(k.counts) for k in kernels for s in k.stages)
     return sorted(kernels, key=lambda k: k.phase), work + placer.traffic
+
+
+def _inlined(kernel: Kernel, gpu: bool) -> list[Stage]:
+    """The stages in order, less those whose last reader inlining has simplified away."""
+    stages: list[Stage] = []
+    read: set[Stage | None] = set()
+    for stage in postorder(kernel.stages, lambda s: s.consumers):
+        if stage.is_sink or stage in read:
+            stage.expand(gpu)
+            stages.append(stage)
+            read |= {kernel.homes.get(r.func) for r in stage.reads}
+    return stages[::-1]
 
 
 def _downstream(items: Iterable) -> set:
     return set(postorder(items, lambda item: item.consumers))
 
 
+def _is_related(stage: Stage, f: Func, rank: int = 1) -> bool:
+    """Whether `f` has a producer of at least that rank in common with the stage."""
+    return any(p.rank >= rank and p in producers(g) for g in stage.funcs for p in producers(f))
+
+
+def _hull(a: Stage, b: Stage) -> list[Span]:
+    return [(min(p, r), max(q, s)) for (p, q), (r, s) in zip(a.tile, b.tile, strict=True)]
+
+
 def _would_crowd(stage: Stage, f: Func) -> bool:
     """Stencils that share nothing only compete for registers and for the cache in one loop."""
     taps = len(reads_of(f)) + sum(len(reads_of(g)) for g in stage.funcs)
-    is_related = any(p in producers(g) for g in stage.funcs for p in producers(f))
-    return len(reads_of(f)) > 4 and taps > _TAPS and not is_related
+    if f.kind is Kind.FOLD and not f.scatters and len(stage.funcs) >= SHORT - 1 and f.rank > 1:
+        return not _is_related(stage, f, 2)
+    is_tall = any(rows_shared(reads_of(g)) for g in (f, *stage.funcs))
+    is_crowded = is_tall or (len(reads_of(f)) > 4 and taps > _TAPS)
+    return is_crowded and not _is_related(stage, f)
 
 
 class _Placer(Estimator):
@@ -113,14 +140,8 @@ class _Placer(Estimator):
         sites = {s: indices for s, indices in sites.items() if s is not stage}
         stage.consumers |= dict.fromkeys(sites)
         kernel.homes[f] = stage
-        self._charge_reads(f, sites)
-
-    def _charge_reads(self, f: Func, sites: Sites) -> None:
-        for stage, indices in sites.items():
-            stage.work += self._reads(f, {stage: indices})
 
     def read_from_memory(self, f: Func, sites: Sites) -> None:
-        self._charge_reads(f, sites)
         self.traffic += self._fetch(f) * len({stage.kernel for stage in sites})
 
     def _note(self, f: Func, stage: Stage, index: Index | None = None) -> None:
@@ -131,7 +152,6 @@ class _Placer(Estimator):
             self.chains[read.func, stage] = max(self.chains[read.func, stage], chain)
             self.sites[read.func].setdefault(stage, {})[tuple(map(change, read.args))] = None
         stage.size += self._size(f) - (index is not None)
-        stage.work += self._steps(stage, index) * self.arithmetic(f)
 
     def _join(self, new: Stage, barred: set, liked: Iterable[Stage] = ()) -> Stage:
         """Add a one-Func stage to its kernel, as part of a sibling if one has the same loops."""
@@ -145,18 +165,26 @@ class _Placer(Estimator):
                 [w.index for w in g.writes],
                 g.attr if g.attr is not PINNED else None,
             )
-            return shape, stage.whole, stage.tile, stage.vector, stage.axes, stage.result
+            return shape, stage.vector, stage.axes, stage.result, list(map(is_long, stage.whole))
+
+        def covers(stage: Stage) -> bool:
+            """Sums that have work in common share a loop even if their boxes differ a little."""
+            if (stage.whole, stage.tile) == (new.whole, new.tile):
+                return True
+            is_free = (f.kind is Kind.FOLD or is_pack(f)) and not (new.is_sink or new.margins)
+            least = min(points(stage.tile), points(new.tile))
+            return is_free and _is_related(stage, f) and points(_hull(stage, new)) < 1.6 * least
 
         can_share = f.kind in (Kind.MAP, Kind.FOLD)
         for stage in [*liked, *reversed(new.kernel.stages)] if can_share else ():
             has_room = stage.size + self._size(f) < STAGE_SIZE and len(stage.funcs) < _TUPLE[f.kind]
             has_room &= self.machine.gpu or not _would_crowd(stage, f)
-            if has_room and stage not in barred and loops(stage) == loops(new):
+            if has_room and stage not in barred and loops(stage) == loops(new) and covers(stage):
                 stage.funcs.append(f)
+                stage.tile = _hull(stage, new)
                 break
         else:
             new.kernel.stages.append(stage := new)
-        stage.work += points(stage.tile) / self.machine.lanes * costs.STORE
         self._note(f, stage)
         return stage
 
@@ -256,7 +284,7 @@ class _Placer(Estimator):
         # A reduction goes through the tile's storage, so that it can join its siblings there.
         is_copied = bool(own) or (f.kind is Kind.FOLD and not f.scatters and f not in self.tasks)
         is_copied &= not self.machine.gpu
-        writer = define(f.name, f.rank, f.here) if is_copied else f
+        writer = define(f.name, f.rank, f.here, f.attr if is_pack(f) else None) if is_copied else f
         sink = self._join(self._sink(kernel, writer, whole), set())
         sink.stored.append(f)
         if is_copied:

@@ -41,7 +41,8 @@ class Nest(NamedTuple):
     long: tuple[Expr, ...]  # the variables whose extents grow with the job
     vector: Expr | None
     width: int  # of a vector, in elements; the box is at least this long
-    is_packed: bool  # dimension 0 is short, and is written whole for each vector
+    rows: int  # that are computed together, along the second dimension in storage
+    pack: int  # the extent of the innermost dimension in storage, if that is a pack; or else 0
     in_strips: bool  # its loops go down narrow strips rather than along whole rows
     is_sink: bool
     accumulates: bool  # into what its buffer already holds

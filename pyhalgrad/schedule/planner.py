@@ -6,18 +6,19 @@ from dataclasses import replace
 
 from ..ir.bounds import demand
 from ..ir.expr import MEMORY, VARYING, Expr, const, var
-from ..ir.func import Func, box_of, define, scalar
+from ..ir.func import Box, Func, box_of, define, scalar
 from ..ir.program import Output, Program, without_annotations
 from ..ir.types import Op
 from ..ir.verify import verify
 from ..ir.walk import Transformer, funcs, postorder
 from .costs import Machine
-from .folds import merge_sums, prepare_folds
+from .folds import merge_sums, prepare_folds, sum_windows_first
+from .gathers import pack_gathers
 from .gpu_folds import prepare_gpu_folds
 from .lower import lower
 from .place import place
 from .plan import Plan
-from .scatters import pack_scatters
+from .scatters import pack_scatters, prepare_scatters
 from .share import clamp_gathers, inline_trivial, share_work
 from .split import SHORT, split_channels
 from .stages import Result
@@ -30,18 +31,19 @@ def make_plan(program: Program, machine: Machine) -> Plan:
     results = [_spelled_out(i, output) for i, output in enumerate(program.outputs)]
     boxes = [result.box for result in results for _ in result.parts]
     parts = split_channels(merge_sums([part for result in results for part in result.parts]))
-    parts = list(map(inline_trivial().func, parts))
-    parts = clamp_gathers(list(zip(parts, boxes, strict=True)))
-    parts = list(map(inline_trivial().func, share_work(parts, machine.lanes)))
+    parts = _tidied(sum_windows_first(parts))
+
+    def boxed() -> list[tuple[Func, Box]]:
+        return list(zip(parts, boxes, strict=True))
+
+    parts = clamp_gathers(boxed())
     if not machine.gpu:
-        parts = list(
-            map(inline_trivial().func, pack_scatters(list(zip(parts, boxes, strict=True))))
-        )
-    parts = clamp_gathers(list(zip(parts, boxes, strict=True)))
-    demanded = list(zip(parts, boxes, strict=True))
-    parts, tasks = (
-        (prepare_gpu_folds(demanded), {}) if machine.gpu else prepare_folds(demanded, machine)
-    )
+        parts = _tidied(pack_gathers(boxed()))
+        parts = _tidied(pack_scatters(boxed()))
+        parts = _tidied(prepare_scatters(boxed(), machine.lanes))
+    parts = _tidied(share_work(parts, machine.lanes))
+    parts = clamp_gathers(boxed())
+    parts, tasks = (prepare_gpu_folds(boxed()), {}) if machine.gpu else prepare_folds(boxed())
     remaining = iter(parts)
     results = [r._replace(parts=tuple(next(remaining) for _ in r.parts)) for r in results]
     kernels, cost = place(results, tasks, machine)
@@ -52,6 +54,10 @@ def make_plan(program: Program, machine: Machine) -> Plan:
         plan.prelude = make_plan(prelude, machine)
         plan.computed = [output.func.type for output in prelude.outputs]
     return plan
+
+
+def _tidied(parts: Iterable[Func]) -> list[Func]:
+    return list(map(inline_trivial().func, parts))
 
 
 def _spelled_out(position: int, output: Output) -> Result:

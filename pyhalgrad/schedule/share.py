@@ -20,6 +20,7 @@ from ..ir.walk import (
     reads_of,
 )
 from .costs import operation
+from .packs import BY_PIXEL, is_pack
 
 _UNBOUNDED = {Op.CAST, Op.AND, Op.OR, Op.XOR, Op.SHIFT_LEFT, Op.SHIFT_RIGHT}
 _WORTH_SHARING = 8
@@ -36,12 +37,13 @@ def inline_trivial() -> Transformer:
             return None
         value = f.values[0]
         is_scalar = not value.mask & (VARS | MEMORY) and value.depth < _DEEPEST
-        if is_scalar or (is_view(f) and all(map(_is_linear, value.args))):
+        is_unpacking = is_view(f) and value.func.attr is BY_PIXEL
+        if is_scalar or (is_view(f) and all(map(_is_linear, value.args)) and not is_unpacking):
             return inlined(f, index)
         return None
 
     def on_func(old: Func, new: Func) -> Func:
-        if new.kind is Kind.MAP and new.attr not in (None, PINNED):
+        if new.kind is Kind.MAP and new.attr not in (None, PINNED) and not is_pack(new):
             new = new.replace(attr=None)
         if (
             new.kind is Kind.MAP
@@ -102,7 +104,7 @@ def clamp_gathers(outputs: Sequence[tuple[Func, Box]]) -> list[Func]:
 
 def share_work(outputs: Sequence[Func], lanes: int) -> list[Func]:
     """Outline what several Funcs compute alike, and what a reduction repeats for every point."""
-    order = funcs(outputs)
+    order = [f for f in funcs(outputs) if not is_pack(f)]
     users: dict[Expr, int] = {}
     name: dict[Expr, str] = {}
     tops = set()

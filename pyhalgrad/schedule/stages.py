@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
-from ..ir.expr import Expr
+from ..ir.expr import MEMORY, Expr, const
 from ..ir.func import Box, Func, Kind
+from ..ir.simplify import mux, rebuild
+from ..ir.types import Op
+from ..ir.walk import Rewriter, at, postorder, producers, reads_of
+from .costs import plane_index
 from .scatters import Margin
 
 Span = tuple[int, int]
@@ -24,6 +29,15 @@ class Result(NamedTuple):
     @property
     def box(self) -> Box:
         return tuple((n * 0, n - 1) for d, n in enumerate(self.extents) if d not in self.short)
+
+
+def _among_planes(v: Expr, e: Expr, args: tuple[Expr, ...]) -> Expr | None:
+    """To load a few planes whole, and select among them, is faster than to gather."""
+    if e.op is not Op.READ or (d := plane_index(e.args, v)) is None:
+        return None
+    low, high = map(int, e.args[d].range)
+    planes = [rebuild(e, (*args[:d], const(k), *args[d + 1 :])) for k in range(low, high + 1)]
+    return mux(args[d], planes, low)
 
 
 @dataclass(eq=False)
@@ -44,6 +58,28 @@ class Stage:
     consumers: dict[Stage, None] = field(default_factory=dict)
     size: float = 0  # operations to compile
     work: float = 0  # cost for each tile
+    expanded: list[Func] = field(default_factory=list)
+    reads: list[Expr] = field(default_factory=list)  # those of `expanded`
+
+    def expand(self, gpu: bool) -> None:
+        """Inline into its Funcs all that the stage itself computes."""
+
+        def is_inlined(f: Func) -> bool:
+            return self.kernel.homes.get(f, f) in (None, self)
+
+        values: dict[Func, Expr] = {}
+
+        def rule(e: Expr, args: tuple[Expr, ...]) -> Expr | None:
+            return at(values[e.func], args) if e.op is Op.READ and e.func in values else None
+
+        expand, roots = Rewriter(rule), [p for f in self.funcs for p in producers(f)]
+        for f in postorder(filter(is_inlined, roots), lambda f: filter(is_inlined, producers(f))):
+            values[f] = expand(f.values[0])
+        self.expanded = [f.map_exprs(expand) for f in self.funcs]
+        if self.vector is not None and self.is_pure and not gpu:
+            choose = Rewriter(partial(_among_planes, self.vector), MEMORY)
+            self.expanded = [f.map_exprs(choose) for f in self.expanded]
+        self.reads = list(dict.fromkeys(read for f in self.expanded for read in reads_of(f)))
 
     @property
     def lead(self) -> Func:

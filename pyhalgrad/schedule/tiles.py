@@ -31,6 +31,7 @@ class Body:
     funcs: list[Func]
     width: int
     period: int  # its box starts and ends on multiples of this, along the vector
+    rows: int  # how many it computes together; its box has at least so many
     whole: Box = ()
     box: Box = ()
     domain: Box = ()
@@ -50,9 +51,12 @@ def _opaque(ends: Range) -> Range:
 def _tile_cost(kernel: Kernel, scales: Sequence[float]) -> float:
     """The cost for each pixel, were the sides of the tiles that placement assumed so scaled."""
     work, held = _TILE, 0.0
+    live: dict[Stage, float] = {}
     tiled = [
         (count, scale) for count, scale in zip(kernel.counts, scales, strict=False) if count > 1
     ]
+    last_use = {kernel.homes.get(r.func): s for s in kernel.stages for r in s.reads}
+    fetched: set[Func] = set()
     for stage in kernel.stages:
         ranges = [*stage.lead.domain, *stage.whole] if stage.is_sink else stage.whole
         spans = [*stage.domain, *stage.tile] if stage.is_sink else stage.tile
@@ -66,12 +70,17 @@ def _tile_cost(kernel: Kernel, scales: Sequence[float]) -> float:
         growth = math.prod(new / old for new, (old, _) in zip(scaled, split, strict=False))
         points = math.prod(b - a + 1 for a, b in stage.tile) * growth
         if not stage.is_sink:
-            held += points * sum(type.bits / 8 for f in stage.funcs for type in f.types)
-        elif stage.vector is not None and stage.vector.op is Op.RVAR and points > 2 * growth:
-            held += math.prod(scaled) * 4 * len(reads_of(stage.lead))  # read again for each sum
-        rows = math.prod(scaled[1:]) * len(stage.funcs)
+            live[stage] = points * sum(type.bits / 8 for f in stage.funcs for type in f.types)
+        held = max(held, sum(live.values()))
+        is_sum = stage.is_sink and stage.vector is not None and stage.vector.op is Op.RVAR
+        if is_sum and points > 2 * growth:
+            held += math.prod(scaled) * 4 * len(stage.reads)  # read again for each sum
+        live = {home: size for home, size in live.items() if last_use.get(home) is not stage}
+        planes = {r.func for r in stage.reads if r.func.rank > 1 and r.func not in kernel.homes}
+        streams = len(planes - fetched) + len(stage.funcs) * stage.is_sink
+        fetched |= planes
         work += stage.work * growth * (1 + _OVERLAP / max([8, *scaled[:1]]))
-        work += rows * (_STREAM if stage.is_sink else _ROW)
+        work += math.prod(scaled[1:]) * (len(stage.funcs) * _ROW + streams * _STREAM)
     spill = math.log2(max(held / _CACHE, 1))
     return work / math.prod(scales) * (1 + 0.04 * spill + 0.2 * max(held / _SHARED_CACHE - 1, 0))
 
@@ -79,7 +88,7 @@ def _tile_cost(kernel: Kernel, scales: Sequence[float]) -> float:
 def choose_tile(kernel: Kernel, machine: Machine) -> list[int]:
     """The sides that best trade the halos computed twice against fitting in the cache."""
     sides = [n // count for n, count in zip(kernel.extents, kernel.counts, strict=True)]
-    choices: list[tuple[float, ...]] = [(0.5, 1, 2, 4, 8), (0.25, 0.5, 1, 2)]
+    choices: list[tuple[float, ...]] = [(0.5, 1, 2, 4, 8), (0.25, 0.5, 1, 2, 4)]
     if len(sides) == 1:  # A row of a larger thing stays short; a flat array gets long tiles.
         is_flat = all(sum(map(is_long, (*s.whole, *s.lead.domain))) <= 1 for s in kernel.stages)
         is_columns = any(s.axes == [s.vector] and s.vector is var(0) for s in kernel.sinks)
@@ -104,6 +113,10 @@ def _size(body: Body, box: Box, domain: Box, is_whole: bool) -> None:
     sides, steps = list(box), list(domain)
     if v is not None and v.op is Op.VAR and (body.width > 1 or body.period > 1):
         sides[v.attr] = _fitted(body, sides[v.attr], None if is_whole else body.whole[v.attr])
+    if body.rows > 1:
+        low, high = sides[1]
+        low = low if is_whole else minimum(low, body.whole[1][1] - body.rows + 1)
+        sides[1] = low, maximum(high, low + body.rows - 1)
     clamps = {d: margin for d, margin in stage.margins.items() if margin.is_clamp}
     if not clamps:
         for f in body.funcs:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from ..ad import forward, transpose
 from ..ad.activity import find_lost
+from ..ad.tables import FEW_SCALARS
 from ..errors import NotDifferentiableError
 from ..ir.batch import batch
 from ..ir.expr import ZERO, Expr, const, rvar, var, variables
@@ -20,8 +21,6 @@ from ..ir.walk import Transformer, funcs, nodes
 from .arrays import WHITE, as_integer, astype, scale_to_unit
 from .lowering import Lowering, Step
 from .values import FLOAT64, OWN, Link, Traced, same_axes
-
-_FEW_SCALARS = 4  # beyond this, forward mode never wins
 
 
 class Label(NamedTuple):
@@ -110,7 +109,7 @@ def _vjp(lowering: Lowering, step: Step, *inputs: Func) -> list[Func]:
     boxes = [lowering.box(i) for i in step.inputs]
     _note_lost(lowering, outputs, marks)
     scalars = [m for m in marks if not m.rank]
-    if len(scalars) > _FEW_SCALARS:
+    if len(scalars) > FEW_SCALARS:
         scalars = []
     lowering.has_choice |= bool(scalars) and any(f.rank > 1 for f in funcs(outputs))
     found: dict[Func, Func | None] = {}

@@ -67,8 +67,7 @@ def plan_for(
         plan = make_plan(lowering.run(), machine)
         if lowering.has_choice and chosen.scalars_forward is None:
             forward = make_plan(Lowering(structure, scalars_forward=True).run(), machine)
-            # Reverse mode's sums over the image run further from their estimates.
-            plan = forward if forward.cost < 1.15 * plan.cost else plan
+            plan = forward if forward.cost < plan.cost else plan
     return plan, {"sizes": lowering.sizes, "warnings": lowering.warnings}
 
 

@@ -1,0 +1,67 @@
+"""Packs: up to four channels side by side in memory.
+
+A gather or a scatter visits one pixel at a time, and can then move a whole pack at once. All else
+that it needs, its indices and its weights, is worked out beforehand in vectors of pixels.
+"""
+
+from collections.abc import Callable, Sequence
+
+from ..ir.bounds import as_clamp
+from ..ir.expr import MEMORY, Expr, const, var
+from ..ir.func import Func, Kind, Range
+from ..ir.prove import is_at_most
+from ..ir.simplify import clamp, maximum
+from ..ir.types import Op
+from ..ir.walk import outline
+
+# Attrs of a map whose dimension 0 is a pack, and so is innermost in storage.
+PACKED = "packed"  # it is computed in vectors of pixels, which are then transposed
+BY_PIXEL = "by pixel"  # its vectors run across the pack
+PACK = 4  # LLVM takes a minute to optimise the shuffles that transpose 8
+
+
+def is_pack(f: Func) -> bool:
+    return f.attr is PACKED or f.attr is BY_PIXEL
+
+
+def packed(name: str, e: Expr, lane: Expr, first: Sequence[Expr] = ()) -> Expr:
+    """`e` as a read of a pack along `lane`. Reads of one map share a pack, wherever they read."""
+    moving = [d for d, i in enumerate(e.args) if i.mask & lane.mask] if e.op is Op.READ else []
+    if len(moving) != 1 or e.args[moving[0]] is not lane or e.func.kind is not Kind.MAP:
+        return outline(name, e, PACKED, [lane, *first])
+    whole = outline(name, e.func.here, PACKED, [var(moving[0])])
+    return whole.func[[e.args[v.attr] for v in whole.args]]
+
+
+def limits(index: Expr) -> Range | None:
+    """The ends that clamps of integers hold an index between, whatever the data is."""
+    shift = 0
+    while True:
+        terms, constant = index.form
+        if list(terms.values()) != [1]:
+            return None
+        [index], shift = terms, shift + constant
+        if index.op is not Op.READ or index.func.kind is not Kind.MAP:
+            break
+        index = index.func.values[0]
+    _, low, high = as_clamp(index) or (index, None, None)
+    if low is None or high is None:
+        least, most = index.range
+        is_small = -(1 << 20) < least and most < 1 << 20 and index.op in (Op.MIN, Op.MAX)
+        return (const(least + shift), const(most + shift)) if is_small else None
+    return low + shift, maximum(low, high) + shift
+
+
+def needless_clamp(e: Expr) -> tuple[Expr, Expr, Expr] | None:
+    """`(inner, low, high)` if `e` clamps a stored index that is already within those limits."""
+    inner, low, high = (e.mask & MEMORY and as_clamp(e)) or (e, None, None)
+    if low is None or high is None or not (found := limits(inner)):
+        return None
+    high = maximum(low, high)
+    return (inner, low, high) if is_at_most(low, found[0]) and is_at_most(found[1], high) else None
+
+
+def looked_up(index: Expr, store: Callable[[Expr], Expr]) -> Expr:
+    """A clamped index, as a read of the map that `store` makes of it."""
+    ends = limits(index) if as_clamp(index) and not needless_clamp(index) else None
+    return clamp(store(index), *ends) if ends else index
