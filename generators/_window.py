@@ -1,8 +1,10 @@
 """Statistics over the square window that reaches `radius` pixels each way."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import halide as hl
+
+from pyhalgrad import stop_gradient
 
 from ._shared import c, define, x, y
 
@@ -33,10 +35,21 @@ def covariance(
     image is flat.
     """
     r = hl.RDom([(-radius, 2 * radius + 1)])
-    share = 1 / hl.f32(2 * radius + 1)
-    a_step = a.values[x, y + r.x, i] - a.column[x, y, i]
-    b_step = b.values[x, y + r.x, j] - b.column[x, y, j]
-    within = define(f"{name}_column", (x, y, c), hl.sum(a_step * b_step) * share)
-    a_step = a.column[x + r.x, y, i] - a.mean[x, y, i]
-    b_step = b.column[x + r.x, y, j] - b.mean[x, y, j]
-    return define(name, (x, y, c), hl.sum(within[x + r.x, y, c] + a_step * b_step) * share)
+
+    def spread(a: tuple[hl.Expr, hl.Expr], b: tuple[hl.Expr, hl.Expr], plus: Any = 0) -> hl.Expr:
+        """Of two (value, mean) pairs. Any centre gives the same covariance, so it is held fixed."""
+        (a_step, a_drift), (b_step, b_drift) = (
+            (value - stop_gradient(mean), mean - stop_gradient(mean)) for value, mean in (a, b)
+        )
+        return hl.sum(plus + a_step * b_step) * (1 / hl.f32(2 * radius + 1)) - a_drift * b_drift
+
+    within = spread(
+        (a.values[x, y + r.x, i], a.column[x, y, i]), (b.values[x, y + r.x, j], b.column[x, y, j])
+    )
+    within = define(f"{name}_column", (x, y, c), within)
+    whole = spread(
+        (a.column[x + r.x, y, i], a.mean[x, y, i]),
+        (b.column[x + r.x, y, j], b.mean[x, y, j]),
+        within[x + r.x, y, c],
+    )
+    return define(name, (x, y, c), whole)

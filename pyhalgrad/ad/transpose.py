@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from enum import IntEnum
 
 from ..ir.bounds import Interval, Intervals, as_clamp, demand, ranges_of
-from ..ir.expr import PURE_VARS, VARYING, Expr, const, free_variables, rvar, var, variables
+from ..ir.expr import PURE_VARS, VARYING, Expr, const, free_variables, rvar, variables
 from ..ir.func import Box, Func, Kind, Write, array, define, extent, make, state
 from ..ir.indexing import is_affine, is_view
 from ..ir.prove import is_at_most
 from ..ir.simplify import all_of, clamp, select, within
 from ..ir.types import Op
-from ..ir.walk import at, funcs, producers, replace_state, substitution
+from ..ir.walk import at, funcs, loop_order, producers, replace_state, substitution
 from .forward import jvp
 from .gather import Term, accumulate
 from .pull import Cotangent, nonlinear, pull
@@ -55,7 +55,7 @@ class _Transposer:
         self.boxes |= {f: f.domain for f in inputs}
         self.terms: dict[tuple[Func, int], list[tuple[Term, _Zeros]]] = defaultdict(list)
         for f, box, ct in outputs:
-            self._add(box, (), {f.here: Cotangent(ct.here)})
+            self._add(f, box, {f.here: Cotangent(ct.here)})
 
     def run(self) -> list[Func | None]:
         for f in reversed(self.linear):
@@ -73,12 +73,11 @@ class _Transposer:
     def _is_source(self, e: Expr) -> bool:
         return e.op is Op.SELF or (e.op is Op.READ and e.func in self.linear)
 
-    def _add(self, box: Box, domain: Box, reads: dict[Expr, Cotangent], pure: int = -1) -> None:
-        """Note each read's term. Its loops are the reader's pure dimensions, then its domain."""
-        dims = [d for d in range(len(box)) if pure >> d & 1]
-        loops = [*(var(d) for d in dims), *(rvar(d) for d in range(len(domain)))]
+    def _add(self, f: Func, box: Box, reads: dict[Expr, Cotangent]) -> None:
+        """Note the term of each of the reads that `f` makes inside `box`."""
+        loops = loop_order(f)
         rename = substitution({v: rvar(i) for i, v in enumerate(loops)})
-        ranges = (*(box[d] for d in dims), *domain)
+        ranges = tuple(map(ranges_of(box, f.domain).__getitem__, loops))
         for read, ct in reads.items():
             if ct.value.equals(0):
                 continue
@@ -106,7 +105,7 @@ class _Transposer:
             for index, values in writes
         ]
         reads = pull(f.name, seeds, self._is_source, VARYING if f.scatters else PURE_VARS)
-        self._add(self.boxes[f], f.domain, reads, _pure_dims(f))
+        self._add(f, self.boxes[f], reads)
 
     def _scan(self, f: Func, given: Sequence[Func | None]) -> None:
         """A scan's transpose runs backwards, adding to each step what the later ones owe it."""
@@ -127,7 +126,7 @@ class _Transposer:
             for e, part in reads.items()
             if e.op is Op.READ
         }
-        self._add(self.boxes[f], f.domain, others, _pure_dims(f))
+        self._add(f, self.boxes[f], others)
 
 
 def _direct(read: Expr, ranges: Box) -> Expr:
@@ -146,10 +145,6 @@ def _direct(read: Expr, ranges: Box) -> Expr:
                 return read
         inner = source.func.read(index, source.attr[1])
     return inner
-
-
-def _pure_dims(f: Func) -> int:
-    return sum(1 << d for d in range(f.rank) if f.is_pure(d))
 
 
 def _reach(term: Term) -> tuple[Interval, ...] | None:

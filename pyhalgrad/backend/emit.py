@@ -66,15 +66,8 @@ class Emitter:
         for v, ends in zip(self.vars, nest.box, strict=False):
             f.bound(v, translate(ends[0]), translate(extent(ends)))
         f.compute_root()
-        if (
-            nest.vector is not None
-            and nest.vector.op is Op.VAR
-            and nest.vector in nest.long
-            and not nest.is_sink
-        ):
-            # Rows start on cache lines, and a power of two apart they would evict each other.
-            lines = (translate(extent(nest.box[nest.vector.attr])) + 15) / 32
-            f.bound_storage(self.vars[nest.vector.attr], lines * 32 + 16)
+        if nest.row is not None:
+            f.bound_storage(self.vars[nest.order[bool(nest.pack)]], translate(nest.row))
 
     def place(self, nest: Nest, index: Sequence[Any] | None = None) -> tuple[Any, ...]:
         """An index in storage order; by default the pure variables."""

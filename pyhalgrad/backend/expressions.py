@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import halide as hl
@@ -63,16 +64,25 @@ _EXP2 = np.polynomial.polynomial.polyfit(
 )
 
 
+@cache
+def _exponent_range() -> hl.Func:
+    """A clamp of a float's bits that keeps NaN, which fast maths may lose.
+
+    It is a Func, always inlined, so that the strictness does not spread to its operand.
+    """
+    bits, clamped = hl.Var("bits"), hl.Func("exponent_range")
+    value = hl.reinterpret(hl.Float(32), bits)
+    value = hl.select(value > 128, 128.0, value)
+    clamped[bits] = hl.strict_float(hl.select(value < -127, -127.0, value))
+    return clamped
+
+
 def _exp(x: hl.Expr) -> hl.Expr:
     """Halide's own float32 exp is slower, and gives 0 for NaN and for anything above 1e9."""
     if x.type().bits() != 32:
         return hl.exp(x)
-    unbounded = x * constant(math.log2(math.e), F32)
-    # Fast maths may turn a maximum of floats round, and lose NaN. Counted from the negative NaNs,
-    # the bits of everything else below -127 are the largest integers.
-    bits = hl.reinterpret(hl.UInt(32), hl.select(unbounded > 128, 128.0, unbounded)) + 0x7FFFFF
-    lowest = constant(int(np.float32(-127).view("u4")) + 0x7FFFFF, Type("u", 32))
-    power = hl.reinterpret(hl.Float(32), hl.min(bits, lowest) - 0x7FFFFF)
+    bits = hl.reinterpret(hl.Int(32), x * constant(math.log2(math.e), F32))
+    power = as_expr(_exponent_range()[bits])
     whole = hl.round(power)
     scale = hl.reinterpret(hl.Float(32), (hl.i32(whole) + 127) << 23)
     f, (a, b, c, d, e) = power - whole, (constant(float(k), F32) for k in _EXP2)

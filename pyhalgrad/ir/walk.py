@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
-from .expr import MEMORY, STATE, VARS, Expr, free_variables, var, variables
+from .expr import MEMORY, STATE, VARS, Expr, free_variables, rvar, var, variables
 from .func import Func, Kind, define
 from .simplify import rebuild
 from .types import Op
@@ -118,6 +118,13 @@ def outline(name: str, e: Expr, attr: object = None, first: Sequence[Expr] = ())
     used = sorted(free_variables(e), key=lambda v: [*first, v].index(v))
     body = substitute(e, {v: var(d) for d, v in enumerate(used)})
     return define(name, len(used), body, attr)[used]
+
+
+def loop_order(f: Func) -> list[Expr]:
+    """The variables of `f`'s updates. A scan's follow the dimensions that they run along."""
+    loops = [*(var(d) for d in range(f.rank) if f.is_pure(d)), *map(rvar, range(len(f.domain)))]
+    along = [v for i in f.writes[0].index for v in free_variables(i)] if f.kind is Kind.SCAN else []
+    return sorted(loops, key=[*along, *loops].index)
 
 
 def is_gather(index: Expr) -> bool:

@@ -86,6 +86,14 @@ def plane_index(index: Sequence[Expr], v: Expr) -> int | None:
     return moving[1] if high - low < _PLANES and is_gather(index[moving[1]]) else None
 
 
+def _unclamped(index: Expr, v: Expr) -> Expr:
+    """The index away from the edges, where Halide drops its clamps."""
+    while clamps := [a for a in index.form[0] if a.mask & v.mask and as_clamp(a)]:
+        [inner, *_], count = as_clamp(clamps[0]) or (), index.form[0][clamps[0]]
+        index += (inner - clamps[0]) * count
+    return index
+
+
 def load(index: Sequence[Expr], v: Expr | None, inner: int, lanes: int, aligned: bool) -> float:
     """One vector of reads along `v`, from storage whose dimension `inner` is the dense one."""
     if v is None:
@@ -95,9 +103,8 @@ def load(index: Sequence[Expr], v: Expr | None, inner: int, lanes: int, aligned:
         return 0.5
     if moving[0] == inner and plane_index(index, v) is not None:
         return _PLANES + 1
-    position, extra = index[moving[0]], 0.0
-    while parts := as_clamp(position):
-        position, extra = parts[0], 0.5
+    position = _unclamped(index[moving[0]], v)
+    extra = 0.5 * (position is not index[moving[0]])
     if moving == [inner] and is_affine(position):
         if period_of(position, v) > 1:
             return 1.5 + extra if aligned else 2.0 * lanes

@@ -130,6 +130,10 @@ class Estimator:
             choices = [var(d) for d, ends in enumerate(whole) if is_wide(ends)][:1]
         elif f.kind is Kind.FOLD and f.scatters and not self.machine.gpu:
             choices = [v for v in (row_of(f, whole), lane_of(f, whole)) if v is not None][:1]
+        elif f.kind in (Kind.SCAN, Kind.LOOP) and not self.machine.gpu:
+            # Vectors across rows would gather, or would need every neighbour transposed.
+            first = next((var(d) for d, ends in enumerate(whole) if is_wide(ends)), None)
+            choices = [v for v in choices if v is first]
         elif f.kind is Kind.FOLD:
             across = [rvar(d) for d, ends in enumerate(f.domain) if is_wide(ends)]
             if any(p in self.tasks for p in producers(f)):

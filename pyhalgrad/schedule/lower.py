@@ -11,7 +11,7 @@ from ..ir.types import F64, I32, Op
 from ..ir.walk import nodes, reads_of
 from .costs import Machine, arithmetic, operation, period_of, rows_shared
 from .folds import volume
-from .nests import Anonymiser, Storage, nest_of, storage_order
+from .nests import Anonymiser, Storage, nest_of, row_lengths, storage_order
 from .packs import BY_PIXEL, PACK, PACKED, is_pack
 from .plan import Buffer, Code, Input, Step
 from .stages import Kernel, Stage
@@ -114,7 +114,11 @@ def _step(
     if not machine.gpu:
         propagate(bodies, kernel, lambda body: piece(body, counts, tasks), None)
     anonymous = Anonymiser(kernel, bodies, storage)
-    nests = tuple(nest_of(body, anonymous, body.stage.lead in tasks, machine) for body in bodies)
+    rows = [None] * len(bodies) if machine.gpu else row_lengths(bodies)
+    nests = tuple(
+        nest_of(body, row, anonymous, body.stage.lead in tasks, machine)
+        for body, row in zip(bodies, rows, strict=True)
+    )
 
     outputs, fills = [], []
     for body in sinks:

@@ -1,15 +1,17 @@
 """A stage as code with no names and no sizes, and where in memory each Func is."""
 
+import math
 from collections.abc import Sequence
 
 from ..ir.expr import DOMAIN_VARS, MEMORY, ONE, VARYING, Expr, node, rvar, var
-from ..ir.func import Func, Kind, Range, Write, array, extent
+from ..ir.func import Func, Kind, Range, Write, array, extent, state
 from ..ir.nominal import is_long, nominal_volume
-from ..ir.simplify import from_form, rebuild
+from ..ir.simplify import from_form, maximum, rebuild
 from ..ir.types import I32, Op
-from ..ir.walk import postorder, reads_of
+from ..ir.walk import postorder, reads_of, replace_state
 from .costs import Machine
 from .edges import edge_sums, edge_updates
+from .estimate import points
 from .packs import is_pack, needless_clamp
 from .plan import Buffer, Nest, Update
 from .scatters import is_wide
@@ -108,15 +110,33 @@ class Anonymiser:
         return array("", e.type, [ONE] * len(args), slot)[[args[d] for d in order]]
 
 
-def nest_of(body: Body, anonymous: Anonymiser, accumulates: bool, machine: Machine) -> Nest:
+def row_lengths(bodies: Sequence[Body]) -> list[Expr | None]:
+    """The room for a row of each stage. Stages that agree on it share their address arithmetic."""
+    rows: dict[Stage, tuple[int, Expr]] = {}
+    longest: dict[int, Expr] = {}
+    for body in bodies:
+        stage, order = body.stage, storage_order(body.stage)[bool(_pack(body)) :]
+        if not stage.is_sink and len(order) > 1 and is_long(stage.whole[order[0]]):
+            size = round(math.log2(points([stage.tile[order[0]]])))
+            rows[stage] = size, node(Op.OPAQUE, I32, (extent(body.box[order[0]]),))
+            longest[size] = maximum(longest.get(size, ONE), rows[stage][1])
+    # Rows start on cache lines, and a power of two apart they would evict each other.
+    room = {size: (length + 15) // 32 * 32 + 16 for size, length in longest.items()}
+    return [room[rows[b.stage][0]] if b.stage in rows else None for b in bodies]
+
+
+def nest_of(
+    body: Body, row: Expr | None, anonymous: Anonymiser, accumulates: bool, machine: Machine
+) -> Nest:
     stage, lead = body.stage, body.funcs[0]
+    funcs = [_as_component(f, k) for k, f in enumerate(body.funcs)]
     box = tuple(
         anonymous.range(ends, body.period if var(d) is stage.vector else 1)
         for d, ends in enumerate(body.box)
     )
-    values = [v for f in body.funcs for v in f.values]
+    values = [v for f in funcs for v in f.values]
     writes = tuple(
-        Write(write.index, tuple(v for f in body.funcs for v in f.writes[w].values))
+        Write(write.index, tuple(v for f in funcs for v in f.writes[w].values))
         for w, write in enumerate(lead.writes)
     )
     updates = [Update(body.domain, writes)] if writes else []
@@ -146,6 +166,7 @@ def nest_of(body: Body, anonymous: Anonymiser, accumulates: bool, machine: Machi
         tuple(long),
         stage.vector,
         body.width,
+        None if row is None else anonymous.param(row // 16) * 16,
         body.rows,
         _pack(body),
         _fills_gpu(body) if machine.gpu else _walks_columns(body),
@@ -153,6 +174,12 @@ def nest_of(body: Body, anonymous: Anonymiser, accumulates: bool, machine: Machi
         accumulates,
         layout,
     )
+
+
+def _as_component(f: Func, k: int) -> Func:
+    """Scans that share a loop are the components of one state."""
+    is_moved = k and f.kind is Kind.SCAN
+    return f.map_exprs(replace_state(lambda _, at: state(f.type, at, k))) if is_moved else f
 
 
 def _pack(body: Body) -> int:

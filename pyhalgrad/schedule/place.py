@@ -30,9 +30,9 @@ from .scatters import margins
 from .split import SHORT
 from .stages import Kernel, Result, Span, Stage
 
-_TUPLE = {Kind.MAP: 32, Kind.FOLD: 12}  # Funcs in one stage
+_TUPLE = {Kind.MAP: 32, Kind.FOLD: 12, Kind.SCAN: 4}  # Funcs in one stage
 _TAPS = 36  # reads in one loop
-_KEPT = 1.25  # how much dearer a buffer is if it waits for the pullback
+_KEPT = 2  # how much dearer a buffer is if it waits for the pullback
 
 
 def place(
@@ -161,6 +161,7 @@ class _Placer(Estimator):
             g = stage.lead
             shape = (
                 g.kind,
+                len(g.types),
                 g.domain,
                 [w.index for w in g.writes],
                 g.attr if g.attr is not PINNED else None,
@@ -175,7 +176,7 @@ class _Placer(Estimator):
             least = min(points(stage.tile), points(new.tile))
             return is_free and _is_related(stage, f) and points(_hull(stage, new)) < 1.6 * least
 
-        can_share = f.kind in (Kind.MAP, Kind.FOLD)
+        can_share = f.kind in _TUPLE and len(f.types) == 1
         for stage in [*liked, *reversed(new.kernel.stages)] if can_share else ():
             has_room = stage.size + self._size(f) < STAGE_SIZE and len(stage.funcs) < _TUPLE[f.kind]
             has_room &= self.machine.gpu or not _would_crowd(stage, f)

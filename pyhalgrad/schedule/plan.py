@@ -41,6 +41,7 @@ class Nest(NamedTuple):
     long: tuple[Expr, ...]  # the variables whose extents grow with the job
     vector: Expr | None
     width: int  # of a vector, in elements; the box is at least this long
+    row: Expr | None  # the room for each row, in a tile's own storage
     rows: int  # that are computed together, along the second dimension in storage
     pack: int  # the extent of the innermost dimension in storage, if that is a pack; or else 0
     in_strips: bool  # its loops go down narrow strips rather than along whole rows

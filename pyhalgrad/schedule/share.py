@@ -14,6 +14,7 @@ from ..ir.walk import (
     funcs,
     inlined,
     is_gather,
+    loop_order,
     nodes,
     outline,
     postorder,
@@ -25,6 +26,7 @@ from .packs import BY_PIXEL, is_pack
 _UNBOUNDED = {Op.CAST, Op.AND, Op.OR, Op.XOR, Op.SHIFT_LEFT, Op.SHIFT_RIGHT}
 _WORTH_SHARING = 8
 _WORTH_HOISTING = 12
+_WORTH_A_VECTOR = 3
 _DEEPEST = 60  # for a scalar expression that every reader repeats
 
 
@@ -106,18 +108,18 @@ def share_work(outputs: Sequence[Func], lanes: int) -> list[Func]:
     """Outline what several Funcs compute alike, and what a reduction repeats for every point."""
     order = [f for f in funcs(outputs) if not is_pack(f)]
     users: dict[Expr, int] = {}
-    name: dict[Expr, str] = {}
+    owner: dict[Expr, Func] = {}
     tops = set()
     for i, f in enumerate(order):
         for e in f.exprs:
             users[e] = users.get(e, 0) | 1 << i
-            name.setdefault(e, f.name)
+            owner.setdefault(e, f)
             tops.add((e, 1 << i))
     everything = nodes(users)
     for e in reversed(everything):
         for arg in e.args:
             users[arg] = users.get(arg, 0) | users[e]
-            name[arg] = name[e]
+            owner[arg] = owner[e]
     indices = [i for f in order for read in reads_of(f) for i in read.args]
     in_index = set(nodes([*indices, *(i for f in order for w in f.writes for i in w.index)]))
 
@@ -138,14 +140,16 @@ def share_work(outputs: Sequence[Func], lanes: int) -> list[Func]:
         for arg in e.args:
             is_shared = users[arg] != users[e] and cost[arg] >= _WORTH_SHARING
             is_repeated = e.mask & PURE_VARS and not arg.mask & PURE_VARS
-            if is_shared or (is_repeated and cost[arg] >= _WORTH_HOISTING):
+            # A step of a scan may have to run on one element at a time, but this need not.
+            is_stateless = e.mask & STATE and arg.op is not Op.READ and cost[arg] >= _WORTH_A_VECTOR
+            if is_stateless or is_shared or (is_repeated and cost[arg] >= _WORTH_HOISTING):
                 chosen.add(arg)
 
     def on_expr(e: Expr, args: tuple[Expr, ...]) -> Expr | None:
         if e not in chosen or not can_outline(e):
             return None
         new = sharer.done[e.func].read(args, e.attr[1]) if e.op is Op.READ else rebuild(e, args)
-        return outline(f"{name[e]}_shared", new)
+        return outline(f"{owner[e].name}_shared", new, None, loop_order(owner[e]))
 
     sharer = Transformer(on_expr=on_expr)
     return [sharer.func(f) for f in outputs]

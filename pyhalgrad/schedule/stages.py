@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-from ..ir.expr import MEMORY, Expr, const
+from ..ir.bounds import as_clamp
+from ..ir.expr import DOMAIN_VARS, MEMORY, Expr, const
 from ..ir.func import Box, Func, Kind
-from ..ir.simplify import mux, rebuild
+from ..ir.simplify import mux, operands, rebuild, select
 from ..ir.types import Op
 from ..ir.walk import Rewriter, at, postorder, producers, reads_of
 from .costs import plane_index
@@ -29,6 +30,26 @@ class Result(NamedTuple):
     @property
     def box(self) -> Box:
         return tuple((n * 0, n - 1) for d, n in enumerate(self.extents) if d not in self.short)
+
+
+def _with_centres(e: Expr, args: tuple[Expr, ...]) -> Expr | None:
+    """In a window's transpose, `select(x - r is inside, f[clamp(x - r) + r], 0)` reads `f[x]`."""
+    if e.op is not Op.SELECT or not args[2].equals(0) or not args[0].mask & DOMAIN_VARS:
+        return None
+    tests = operands(Op.AND, args[0])
+
+    def centred(index: Expr) -> Expr:
+        for atom, count in index.form[0].items():
+            inner, low, high = as_clamp(atom) or (atom, None, None)
+            if low is not None and high is not None and {low <= inner, inner <= high} <= {*tests}:
+                plain = index + (inner - atom) * count
+                return index if plain.mask & DOMAIN_VARS else plain
+        return index
+
+    def rule(read: Expr, index: tuple[Expr, ...]) -> Expr | None:
+        return rebuild(read, tuple(map(centred, index))) if read.op is Op.READ else None
+
+    return select(args[0], Rewriter(rule, DOMAIN_VARS)(args[1]), args[2])
 
 
 def _among_planes(v: Expr, e: Expr, args: tuple[Expr, ...]) -> Expr | None:
@@ -76,6 +97,8 @@ class Stage:
         for f in postorder(filter(is_inlined, roots), lambda f: filter(is_inlined, producers(f))):
             values[f] = expand(f.values[0])
         self.expanded = [f.map_exprs(expand) for f in self.funcs]
+        if self.lead.kind is Kind.FOLD and self.is_pure:
+            self.expanded = [f.map_exprs(Rewriter(_with_centres)) for f in self.expanded]
         if self.vector is not None and self.is_pure and not gpu:
             choose = Rewriter(partial(_among_planes, self.vector), MEMORY)
             self.expanded = [f.map_exprs(choose) for f in self.expanded]

@@ -92,7 +92,7 @@ def choose_tile(kernel: Kernel, machine: Machine) -> list[int]:
     if len(sides) == 1:  # A row of a larger thing stays short; a flat array gets long tiles.
         is_flat = all(sum(map(is_long, (*s.whole, *s.lead.domain))) <= 1 for s in kernel.stages)
         is_columns = any(s.axes == [s.vector] and s.vector is var(0) for s in kernel.sinks)
-        choices = [(256,) if is_flat else (8, 16, 32) if is_columns else (0.25, 0.5, 1, 2, 4)]
+        choices = [(256,) if is_flat else (32, 64) if is_columns else (0.25, 0.5, 1, 2, 4)]
     best = min(itertools.product(*choices[: len(sides)]), key=lambda s: _tile_cost(kernel, s))
     scales = [*(s * t for s, t in zip(best, machine.tile_scale, strict=False)), *[1] * len(sides)]
     return [max(1, round(side * scale)) for side, scale in zip(sides, scales, strict=False)]
