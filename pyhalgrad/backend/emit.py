@@ -35,14 +35,13 @@ class Emitter:
             hl.ImageParam(halide_type(type), len(extents), f"in{i}")
             for i, (type, extents, _) in enumerate(code.inputs)
         ]
-        self.stages: list[hl.Func] = []
+        self.stages = [hl.Func(f"s{i}") for i in range(len(code.nests))]
         self.vars = [hl.Var(f"x{d}") for d in range(max(len(n.box) for n in code.nests))]
         self.outer, self.lane = hl.Var("outer"), hl.Var("lane")
 
     def run(self) -> list[hl.Func]:
-        for i, nest in enumerate(self.code.nests):
-            self.stages.append(hl.Func(f"s{i}"))
-            self.nest(self.stages[-1], nest)
+        for f, nest in zip(self.stages, self.code.nests, strict=True):
+            self.nest(f, nest)
         return [f for f, nest in zip(self.stages, self.code.nests, strict=True) if nest.is_sink]
 
     def nest(self, f: hl.Func, nest: Nest) -> None:
@@ -59,7 +58,8 @@ class Emitter:
             self.reduction(f, nest)
         else:
             self.in_place(f, nest)
-        self.store(f, nest)
+        if nest.host is None:
+            self.store(f, nest)
 
     def store(self, f: hl.Func, nest: Nest) -> None:
         translate = self.translator(nest)
@@ -200,8 +200,12 @@ class Emitter:
         self.finish(
             f, nest, [_element(total[at], len(nest.values), k) for k in range(len(nest.values))]
         )
-        level = self.vectorise(f, nest)
-        self.in_registers(total, f, level, nest)
+        if nest.host is None:
+            level = self.vectorise(f, nest)
+            self.in_registers(total, f, level, nest)
+        else:
+            level = self.outer
+            self.in_registers(total, self.stages[nest.host], level, self.code.nests[nest.host])
         update = total.update().never_partition_all()
         if level is self.outer and nest.vector is not None:
             v = self.vars[nest.vector.attr]

@@ -64,25 +64,39 @@ _EXP2 = np.polynomial.polynomial.polyfit(
 )
 
 
-@cache
-def _exponent_range() -> hl.Func:
-    """A clamp of a float's bits that keeps NaN, which fast maths may lose.
+def _exactly(function: Callable[[hl.Expr], hl.Expr]) -> Callable[[hl.Expr], hl.Expr]:
+    """A function of a float32 that fast maths may not rewrite, though it may rewrite the operand.
 
-    It is a Func, always inlined, so that the strictness does not spread to its operand.
+    Strictness spreads through a whole expression, but not into the arguments of an inlined Func.
     """
-    bits, clamped = hl.Var("bits"), hl.Func("exponent_range")
-    value = hl.reinterpret(hl.Float(32), bits)
-    value = hl.select(value > 128, 128.0, value)
-    clamped[bits] = hl.strict_float(hl.select(value < -127, -127.0, value))
-    return clamped
+
+    @cache
+    def table() -> hl.Func:
+        bits, f = hl.Var("bits"), hl.Func(function.__name__)
+        f[bits] = hl.strict_float(function(hl.reinterpret(hl.Float(32), bits)))
+        return f
+
+    return lambda x: as_expr(table()[hl.reinterpret(hl.Int(32), x)])
+
+
+@_exactly
+def _exponent_range(x: hl.Expr) -> hl.Expr:
+    """Fast maths would turn the comparisons round, and lose NaN."""
+    x = hl.select(x > 128, 128.0, x)
+    return hl.select(x < -127, -127.0, x)
+
+
+@_exactly
+def _reciprocal(x: hl.Expr) -> hl.Expr:
+    """Fast maths would turn each product with it back into a division."""
+    return 1 / x
 
 
 def _exp(x: hl.Expr) -> hl.Expr:
     """Halide's own float32 exp is slower, and gives 0 for NaN and for anything above 1e9."""
     if x.type().bits() != 32:
         return hl.exp(x)
-    bits = hl.reinterpret(hl.Int(32), x * constant(math.log2(math.e), F32))
-    power = as_expr(_exponent_range()[bits])
+    power = _exponent_range(x * constant(math.log2(math.e), F32))
     whole = hl.round(power)
     scale = hl.reinterpret(hl.Float(32), (hl.i32(whole) + 127) << 23)
     f, (a, b, c, d, e) = power - whole, (constant(float(k), F32) for k in _EXP2)
@@ -200,6 +214,8 @@ class Translator:
             return args[0] != 0 if e.type == BOOL else hl.cast(halide_type(e.type), args[0])
         if e.op is Op.REINTERPRET:
             return hl.reinterpret(halide_type(e.type), args[0])
+        if e.op is Op.DIV and e.type == F32 and e.args[0].equals(1) and not e.is_uniform:
+            return _reciprocal(args[1])
         if e.op in (Op.MIN, Op.MAX) and e.type == I32 and self._is_position(e):
             moving = [self._is_position(arg) for arg in e.args]
             if moving.count(True) == 1 and _is_ramp(e.args[moving.index(True)]):

@@ -85,8 +85,8 @@ def _hull(a: Stage, b: Stage) -> list[Span]:
 def _would_crowd(stage: Stage, f: Func) -> bool:
     """Stencils that share nothing only compete for registers and for the cache in one loop."""
     taps = len(reads_of(f)) + sum(len(reads_of(g)) for g in stage.funcs)
-    if f.kind is Kind.FOLD and not f.scatters and len(stage.funcs) >= SHORT - 1 and f.rank > 1:
-        return not _is_related(stage, f, 2)
+    if f.kind is Kind.FOLD and not f.scatters and f.rank > 1:  # Channels may share just the taps.
+        return not _is_related(stage, f, 1 if len(stage.funcs) < SHORT - 1 else 2)
     is_tall = any(rows_shared(reads_of(g)) for g in (f, *stage.funcs))
     is_crowded = is_tall or (len(reads_of(f)) > 4 and taps > _TAPS)
     return is_crowded and not _is_related(stage, f)

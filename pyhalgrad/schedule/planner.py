@@ -1,8 +1,9 @@
 """The scheduler's passes, in order."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from ..ir.bounds import demand
 from ..ir.expr import MEMORY, VARYING, Expr, const, var
@@ -21,10 +22,32 @@ from .plan import Plan
 from .scatters import pack_scatters, prepare_scatters
 from .share import clamp_gathers, inline_trivial, share_work
 from .split import SHORT, split_channels
-from .stages import Result
+from .stages import Kernel, Result
 
 
-def make_plan(program: Program, machine: Machine) -> Plan:
+class _Placed(NamedTuple):
+    program: Program
+    prelude: Program | None
+    kernels: list[Kernel]
+    tasks: dict[Func, Expr]
+    cost: float
+
+
+def make_plan(programs: Sequence[Program], machine: Machine) -> Plan:
+    """The plan of the cheapest of some programs that compute the same thing."""
+    program, prelude, kernels, tasks, cost = min(
+        (_placed(program, machine) for program in programs), key=lambda placed: placed.cost
+    )
+    steps, buffers = lower(kernels, tasks, machine, program.inputs, program.strict)
+    requirements = [r for r in dict.fromkeys(program.requirements) if not r.condition.equals(1)]
+    plan = Plan(steps, buffers, requirements, cost)
+    if prelude:
+        plan.prelude = make_plan([prelude], machine)
+        plan.computed = [output.func.type for output in prelude.outputs]
+    return plan
+
+
+def _placed(program: Program, machine: Machine) -> _Placed:
     program = program.transform(without_annotations()).transform(inline_trivial())
     verify(output.func for output in program.outputs)
     program, prelude = _split_off_sizes(program, machine)
@@ -47,13 +70,7 @@ def make_plan(program: Program, machine: Machine) -> Plan:
     remaining = iter(parts)
     results = [r._replace(parts=tuple(next(remaining) for _ in r.parts)) for r in results]
     kernels, cost = place(results, tasks, machine)
-    steps, buffers = lower(kernels, tasks, machine, program.inputs, program.strict)
-    requirements = [r for r in dict.fromkeys(program.requirements) if not r.condition.equals(1)]
-    plan = Plan(steps, buffers, requirements, cost)
-    if prelude:
-        plan.prelude = make_plan(prelude, machine)
-        plan.computed = [output.func.type for output in prelude.outputs]
-    return plan
+    return _Placed(program, prelude, kernels, tasks, cost)
 
 
 def _tidied(parts: Iterable[Func]) -> list[Func]:

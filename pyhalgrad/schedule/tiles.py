@@ -23,7 +23,7 @@ _ROW = 60  # the cost of starting a row
 _STREAM = 500  # and of starting one in memory, before the prefetcher has caught up
 
 
-@dataclass
+@dataclass(eq=False)
 class Body:
     """A stage with its inlining done."""
 
@@ -32,6 +32,7 @@ class Body:
     width: int
     period: int  # its box starts and ends on multiples of this, along the vector
     rows: int  # how many it computes together; its box has at least so many
+    host: Stage | None = None  # the reader in whose loops it runs
     whole: Box = ()
     box: Box = ()
     domain: Box = ()

@@ -64,10 +64,10 @@ def plan_for(
     machine = Machine(target.lanes, target.device is not None, scale, chosen.memory_weight)
     lowering = Lowering(structure, scalars_forward=bool(chosen.scalars_forward))
     with programs.compiler_lock:
-        plan = make_plan(lowering.run(), machine)
+        choices = [lowering.run()]
         if lowering.has_choice and chosen.scalars_forward is None:
-            forward = make_plan(Lowering(structure, scalars_forward=True).run(), machine)
-            plan = forward if forward.cost < plan.cost else plan
+            choices.append(Lowering(structure, scalars_forward=True).run())
+        plan = make_plan(choices, machine)
     return plan, {"sizes": lowering.sizes, "warnings": lowering.warnings}
 
 
