@@ -1,5 +1,7 @@
 """Pieces of algorithm that several generators use."""
 
+from typing import Any
+
 import halide as hl
 
 x, y, c = hl.vars("x y c")
@@ -51,6 +53,11 @@ def separable(source: hl.Func, taps: hl.Func, radius: hl.Expr) -> hl.Func:
     return define("blur_x", (x, y, c), rows)
 
 
+def blurred(image: hl.ImageParam, sigma: hl.Expr, radius: hl.Param) -> hl.Func:
+    reach = given_or(radius, 4 * sigma + 0.5)
+    return separable(padded(image), gaussian_taps(sigma, reach), reach)
+
+
 def node(at: hl.Expr, size: hl.Expr, origin: hl.Expr | int = 0) -> tuple[hl.Expr, hl.Expr, hl.Expr]:
     """The nodes on either side of `origin + at`, among `size` nodes, and the second one's weight.
 
@@ -61,6 +68,16 @@ def node(at: hl.Expr, size: hl.Expr, origin: hl.Expr | int = 0) -> tuple[hl.Expr
     below = hl.floor(at)
     index = origin + hl.i32(hl.clamp(below, -1e9, 1e9))
     return hl.clamp(index, 0, size - 1), hl.clamp(index + 1, 0, size - 1), at - below
+
+
+def bilinear(
+    image: hl.ImageParam, u: hl.Expr, v: hl.Expr, origin: tuple[Any, Any] = (0, 0)
+) -> hl.Expr:
+    """Channel `c` of `image` at `origin + (u, v)`, with its edge pixels repeated outside."""
+    left, right, across = node(u, image.width(), origin[0])
+    top, bottom, down = node(v, image.height(), origin[1])
+    rows = (hl.lerp(image[left, j, c], image[right, j, c], across) for j in (top, bottom))
+    return hl.lerp(*rows, down)
 
 
 def given_or(count: hl.Param, derived: hl.Expr) -> hl.Expr:

@@ -2,7 +2,7 @@ import halide as hl
 
 from pyhalgrad.declare import Count, Image, Scalar
 
-from ._shared import c, gaussian_taps, given_or, padded, separable, x, y
+from ._shared import blurred, c, x, y
 
 
 @hl.generator(name="pyhalgrad_gaussian_blur")
@@ -18,6 +18,4 @@ class GaussianBlur:
     output = hl.OutputBuffer(hl.Float(32), 3)
 
     def generate(self) -> None:
-        radius = given_or(self.radius, 4 * self.sigma + 0.5)
-        taps = gaussian_taps(self.sigma, radius)
-        self.output[x, y, c] = separable(padded(self.image), taps, radius)[x, y, c]
+        self.output[x, y, c] = blurred(self.image, self.sigma, self.radius)[x, y, c]

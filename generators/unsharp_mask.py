@@ -2,7 +2,7 @@ import halide as hl
 
 from pyhalgrad.declare import Count, Image, Scalar
 
-from ._shared import c, gaussian_taps, given_or, padded, separable, x, y
+from ._shared import blurred, c, x, y
 
 
 @hl.generator(name="pyhalgrad_unsharp_mask")
@@ -19,7 +19,6 @@ class UnsharpMask:
     output = hl.OutputBuffer(hl.Float(32), 3)
 
     def generate(self) -> None:
-        radius = given_or(self.radius, 4 * self.sigma + 0.5)
-        soft = separable(padded(self.image), gaussian_taps(self.sigma, radius), radius)
+        soft = blurred(self.image, self.sigma, self.radius)
         pixel = self.image[x, y, c]
         self.output[x, y, c] = pixel + self.amount * (pixel - soft[x, y, c])

@@ -2,7 +2,7 @@ import halide as hl
 
 from pyhalgrad.declare import Image
 
-from ._shared import c, node, x, y
+from ._shared import bilinear, c, x, y
 
 
 @hl.generator(name="pyhalgrad_warp")
@@ -17,9 +17,4 @@ class Warp:
     output = hl.OutputBuffer(hl.Float(32), 3)
 
     def generate(self) -> None:
-        left, right, across = node(self.flow[x, y, 0], self.image.width(), origin=x)
-        top, bottom, down = node(self.flow[x, y, 1], self.image.height(), origin=y)
-        rows = (
-            hl.lerp(self.image[left, v, c], self.image[right, v, c], across) for v in (top, bottom)
-        )
-        self.output[x, y, c] = hl.lerp(*rows, down)
+        self.output[x, y, c] = bilinear(self.image, self.flow[x, y, 0], self.flow[x, y, 1], (x, y))

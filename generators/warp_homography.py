@@ -3,7 +3,7 @@ import numpy as np
 
 from pyhalgrad.declare import Array, Count, Image, Option
 
-from ._shared import c, node, x, y
+from ._shared import bilinear, c, x, y
 
 
 def _coverage(at: hl.Expr, size: hl.Expr) -> hl.Expr:
@@ -40,9 +40,7 @@ class WarpHomography:
         # A pixel on the horizon has no finite source; as in OpenCV it reads the origin.
         scale = hl.select(w == 0, 0.0, 1 / w)
         u, v = u * scale, v * scale
-        (x0, x1, tx), (y0, y1, ty) = node(u, columns), node(v, rows)
-        top, bottom = (hl.lerp(self.image[x0, j, c], self.image[x1, j, c], tx) for j in (y0, y1))
-        value = hl.lerp(top, bottom, ty)
+        value = bilinear(self.image, u, v)
         if self.mode == "constant":
             value = value * (_coverage(u, columns) * _coverage(v, rows))
         self.output[x, y, c] = value

@@ -145,11 +145,18 @@ class Operator:
             results = self._first_call(values, channel_axis, signature)
         return results[0] if len(results) == 1 else tuple(results)
 
-    def vjp_memo(self, args: Sequence[Any]) -> tuple[dict[tuple, Any], tuple | None]:
-        """Where `vjp` keeps its calls of this operator, and the key of `args`, if any."""
+    def vjp_memo(
+        self, args: Sequence[Any], named: Mapping[str, Any]
+    ) -> tuple[dict[tuple, Any], tuple | None]:
+        """Where `vjp` keeps its calls of this operator, and the key of this one, if any."""
         if len(self._vjps) > _REMEMBERED_CALLS:
             self._vjps.clear()
-        return self._vjps, self._signature(self._bind(args, {}), self._channel_axis)
+        if not named.keys().isdisjoint(self._positional):  # Their values are no part of a key.
+            return self._vjps, None
+        options = dict(named)
+        channel_axis = options.pop("channel_axis", None)
+        channel_axis = self._channel_axis if channel_axis is None else channel_axis
+        return self._vjps, self._signature(self._bind(args, options), channel_axis)
 
     def _signature(self, values: Mapping[str, Any], channel_axis: int | None) -> tuple | None:
         """What a call on arrays and numbers must share with an earlier one to skip tracing."""

@@ -12,7 +12,7 @@ import numpy as np
 from .errors import NotDifferentiableError
 from .operators import Operator
 from .tracing import trees, views
-from .tracing.arrays import scale_to_unit
+from .tracing.arrays import one, scale_to_unit
 from .tracing.derivatives import (
     ArgumentName,
     Label,
@@ -161,7 +161,7 @@ def _value_and_grad(
         raise TypeError(
             f"a gradient needs a function that returns a scalar, not {found}; see vjp and jacobian"
         )
-    return trace.result, trace.aux, trace.pull([np.ones_like(trace.result)])  # type: ignore[list-item]
+    return trace.result, trace.aux, trace.pull([one(trace.result.dtype)])
 
 
 def value_and_grad(f: Callable, argnums: Argnums = 0, has_aux: bool = False) -> Callable:
@@ -205,12 +205,17 @@ class _KnownVjp(NamedTuple):
     call: Any
     sources: list[Any]  # for each leaf: the position of a primal, or its fixed data
     result: Any  # traced values with no data
+    unread: list[int]  # the primals that the pullback does not depend on
 
 
 @_uncompiled
 def vjp(f: Callable, *primals: Any) -> tuple[Any, Callable[[Any], tuple]]:
     """`f(*primals)`, and a function from a cotangent of it to a gradient for each of `primals`."""
-    memo, key = f.vjp_memo(primals) if isinstance(f, Operator) and not tracing.depth else ({}, None)
+    inner, named = (f.func, f.keywords) if type(f) is functools.partial and not f.args else (f, {})
+    memo: dict[tuple, Any] = {}
+    key = None
+    if isinstance(inner, Operator) and not tracing.depth:
+        memo, key = inner.vjp_memo(primals, named)
     if key is not None and (known := memo.get((key, len(primals)))):
         return _repeated_vjp(f, primals, known)
     trace = _Trace(f, primals, range(len(primals)), {})
@@ -224,15 +229,17 @@ def vjp(f: Callable, *primals: Any) -> tuple[Any, Callable[[Any], tuple]]:
         return trace.result, functools.partial(_call_uncompiled, recompute)
     blanks = [leaf(None, y.shape, y.dtype) for y in trace.outputs]
     graph = Graph(trace.outputs, pull_back(trace.outputs, trace.marks, blanks))
-    # The pullback works on copies, so that changing a primal afterwards cannot mislead it.
-    graph.snapshot()
     call = graph.bind()
+    # The pullback works on copies, so that changing a primal afterwards cannot mislead it.
+    graph.snapshot(call.unread)
     started = call.start([x.data for x in graph.leaves]) if trace.marks and blanks else None
     if started is None:
         return finish(trace.result), functools.partial(_call_uncompiled, recompute)
     like = trees.with_leaves(trace.result, blanks)
     if key is not None and not call.warns:
-        memo[key, len(primals)] = _KnownVjp(call, _sources(graph, trace.marks, primals), like)
+        sources = _sources(graph, trace.marks, primals)
+        unread = [sources[i] for i in call.unread if type(sources[i]) is int]
+        memo[key, len(primals)] = _KnownVjp(call, sources, like, unread)
     return _with_pullback(started, like, trace.primals, recompute)
 
 
@@ -247,10 +254,10 @@ def _sources(graph: Graph, marks: Sequence[Traced], primals: Sequence[Any]) -> l
 
 
 def _repeated_vjp(f: Callable, primals: tuple, known: _KnownVjp) -> tuple[Any, Callable]:
-    copies = tuple([copied(x) for x in primals])
+    copies = tuple([x if i in known.unread else copied(x) for i, x in enumerate(primals)])
     started = known.call.start([copies[s] if type(s) is int else s for s in known.sources])
     if started is None:
-        return vjp(functools.partial(f), *primals)
+        return vjp(lambda *values: f(*values), *primals)
 
     def recompute(cotangent: Any) -> tuple:
         with traced(order=0):
@@ -267,8 +274,12 @@ def _with_pullback(
     results, resume = started
 
     def pullback(cotangent: Any) -> tuple:
-        given = _matching(like, trees.leaves(like), cotangent, "the cotangent")
-        found = None if tracing.depth else resume([x.data for x in given])
+        is_ready = type(like) is Traced and type(cotangent) is np.ndarray and cotangent.ndim
+        if is_ready and (cotangent.shape, cotangent.dtype) == (like.shape, like.dtype):
+            data = [cotangent]
+        else:
+            data = [x.data for x in _matching(like, trees.leaves(like), cotangent, "the cotangent")]
+        found = None if tracing.depth else resume(data)
         return recompute(cotangent) if found is None else trees.with_leaves(primals, found)
 
     return trees.with_leaves(like, results), functools.partial(_call_uncompiled, pullback)

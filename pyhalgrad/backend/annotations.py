@@ -5,7 +5,7 @@ from typing import Any
 
 import halide as hl
 
-from .expressions import as_expr
+from .constants import as_expr
 from .intrinsics import CUSTOM_TAG, NO_RULE_TAG
 
 _EXPRS = (hl.Expr, hl.FuncRef, hl.FuncTupleElementRef, hl.Param)

@@ -39,10 +39,7 @@ def include_directories() -> list[Path]:
 
 @cache
 def _emitter_version() -> bytes:
-    sources = [
-        Path(__file__).with_name(f"{name}.py")
-        for name in ("emit", "emit_gpu", "expressions", "compile", "worker")
-    ]
+    sources = sorted(Path(__file__).parent.glob("*.py"))
     return blake2b(b"".join(path.read_bytes() for path in sources)).digest()
 
 

@@ -10,7 +10,8 @@ from ..ir.func import Box, Kind, Range, Write, extent, identity
 from ..ir.types import F32, Op
 from ..ir.walk import postorder, reads_in
 from ..schedule.plan import Code, Nest, Update
-from .expressions import Translator, as_expr, halide_type, pick
+from .constants import as_expr, halide_type
+from .expressions import Translator, pick
 
 _UNROLLED_STEPS = 12
 _PLAIN = {Op.VAR, Op.RVAR, Op.ADD, Op.MIN, Op.MAX, Op.SELECT, Op.LE, Op.EQ, Op.OR, Op.AND}
@@ -58,8 +59,7 @@ class Emitter:
             self.reduction(f, nest)
         else:
             self.in_place(f, nest)
-        if nest.host is None:
-            self.store(f, nest)
+        self.store(f, nest)
 
     def store(self, f: hl.Func, nest: Nest) -> None:
         translate = self.translator(nest)
@@ -74,7 +74,13 @@ class Emitter:
         return tuple((index or self.vars)[d] for d in nest.order)
 
     def inside(self, index: Expr, value: hl.Expr, ends: Range) -> hl.Expr:
-        return _promised(index, value, map(self.translator(self.code.nests[0]), ends))
+        return _bounded(index, value, map(self.translator(self.code.nests[0]), ends))
+
+    def target(self, index: Expr, translate: Translator, ends: Range) -> hl.Expr:
+        """Where an update writes. That is no part of any condition, so a promise can stay one."""
+        if index.op is Op.PROMISE:
+            return hl.unsafe_promise_clamped(*map(translate, index.args))
+        return self.inside(index, translate(index), ends)
 
     def translator(
         self, nest: Nest, names: dict[Expr, Any] | None = None, own: Any = None
@@ -87,13 +93,17 @@ class Emitter:
             if kind == "buffer":
                 dims = map(self.inputs[i].dim, range(len(index)))
                 ranges = ((dim.min(), dim.max()) for dim in dims)
-                return self.inputs[i][tuple(map(_promised, e.args, index, ranges))]
+                return self.inputs[i][tuple(map(_bounded, e.args, index, ranges))]
             source = self.code.nests[i]
             index = list(map(self.inside, e.args, index, self.place(source, source.box)))
             return _element(self.stages[i][tuple(index)], len(source.values), k[0])
 
         known = {var(d): v for d, v in enumerate(self.vars)} | (names or {})
-        return Translator(known, self.params, read, nest.vector)
+        translate = Translator(known, self.params, read, nest.vector)
+        translate.has_no_conditions = (
+            bool(nest.pack) and nest.vector not in nest.long and own is None
+        )
+        return translate
 
     def domain(self, nest: Nest, box: Box, first: Sequence[int] = ()) -> list[hl.RVar]:
         translate = self.translator(nest)
@@ -200,12 +210,8 @@ class Emitter:
         self.finish(
             f, nest, [_element(total[at], len(nest.values), k) for k in range(len(nest.values))]
         )
-        if nest.host is None:
-            level = self.vectorise(f, nest)
-            self.in_registers(total, f, level, nest)
-        else:
-            level = self.outer
-            self.in_registers(total, self.stages[nest.host], level, self.code.nests[nest.host])
+        level = self.vectorise(f, nest)
+        self.in_registers(total, f, level, nest)
         update = total.update().never_partition_all()
         if level is self.outer and nest.vector is not None:
             v = self.vars[nest.vector.attr]
@@ -294,7 +300,7 @@ class Emitter:
             translate.vector = None
         index = []
         for d, options in enumerate(zip(*(w.index for w in update.writes), strict=True)):
-            places = [self.inside(i, translate(i), nest.box[d]) for i in options]
+            places = [self.target(i, translate, nest.box[d]) for i in options]
             index.append(self.vars[d] if set(options) == {var(d)} else pick(r[0], places, True))
         values = [
             _using(pick(r[0], list(map(translate, options))), r)
@@ -319,15 +325,14 @@ class Emitter:
             count = extent(nest.box[d])
             if var(d) is not nest.vector and count.op is Op.CONST and count.attr <= _CHAINS:
                 stage.unroll(self.vars[d])
-        if (
-            outside
-            and nest.vector not in nest.long
-            and len(update.writes) <= _CHAINS >= 3 * len(inside)
-        ):
+        steps = list(r[1:])
+        is_waiting = len(update.writes) <= _CHAINS and len(inside) < 2
+        if outside and is_waiting and nest.vector not in nest.long:
             loops.append(hl.Var("chain"))
             stage.split(outside[0], outside[0], loops[-1], 2 * _CHAINS, hl.TailStrategy.GuardWithIf)
+            steps.insert(1, outside.pop(0))  # Cells take their pixels a whole row at a time.
         if len(pure) + len(r) > 1:
-            stage.reorder(r[0], *loops, *r[1:], *outside)
+            stage.reorder(r[0], *loops, *steps, *outside)
         stage.unroll(r[0]).never_partition_all()
         if nest.vector is not None and nest.vector.attr in pure:
             if nest.vector not in nest.long:
@@ -352,10 +357,10 @@ def _all_at_once(old: Any, values: Sequence[hl.Expr]) -> tuple[hl.Expr, ...]:
     )
 
 
-def _promised(index: Expr, value: hl.Expr, ends: Iterable[hl.Expr]) -> hl.Expr:
+def _bounded(index: Expr, value: hl.Expr, ends: Iterable[hl.Expr]) -> hl.Expr:
     """Tell Halide that an index stays in the box made for it, where it may not see so itself."""
     is_seen = index.op is Op.PROMISE or _is_plain(index)
-    return value if is_seen else hl.unsafe_promise_clamped(value, *ends)
+    return value if is_seen else hl.clamp(value, *ends)
 
 
 def _is_plain(index: Expr) -> bool:

@@ -14,8 +14,9 @@ from ..ir.func import Kind, Write, extent, identity
 from ..ir.types import Op
 from ..ir.walk import reads_in
 from ..schedule.plan import Code, Nest, Update
+from .constants import as_expr
 from .emit import Emitter
-from .expressions import Translator, as_expr, pick
+from .expressions import Translator, pick
 
 _BLOCK = (32, 8)
 _ROW_BLOCK = 128

@@ -55,6 +55,7 @@ class ForeignCall:
     """A graph's program, for arrays of the frameworks and shapes that it was recorded on."""
 
     warns = False  # Its program does that, when it is first run.
+    unread: Sequence[int] = ()
 
     def __init__(self, graph: Graph) -> None:
         first, *others = (x for x in graph.leaves if not _is_own(x.data))

@@ -7,7 +7,7 @@ from .func import Box, Func, Kind, Range
 from .prove import is_at_most
 from .simplify import apply, cast, maximum, minimum, select
 from .types import ANNOTATIONS, I32, ROUNDINGS, Op
-from .walk import funcs, is_gather, reads_of, state_reads
+from .walk import funcs, is_gather, is_steered, reads_of, state_reads
 
 Interval = tuple[Expr | None, Expr | None]  # None is unbounded
 _ANYTHING: Interval = (None, None)
@@ -151,7 +151,7 @@ class Intervals:
         if (parts := as_clamp(e)) and parts[1] is not None and parts[2] is not None:
             inner, low, high = parts[0], self(parts[1])[0], self(parts[2])[1]
             # Data may be NaN, so what a clamp is given says nothing about where it lands.
-            if is_gather(inner) and inner.range[1] - inner.range[0] > 1 << 30:
+            if is_steered(inner) and inner.range[1] - inner.range[0] > 1 << 30:
                 return low, _both(Op.MAX, low, high)
         (a, b), (c, d) = self(e.args[0]), self(e.args[1])
         if e.op is Op.MIN:

@@ -1,11 +1,11 @@
 """Put reads into the forms that bounds analysis and transposition work best on."""
 
 from .bounds import Intervals, as_clamp
-from .expr import MEMORY, Expr, free_variables, var
+from .expr import DATA, MEMORY, Expr, free_variables, var
 from .func import Func, Kind, define
 from .simplify import all_of, maximum, minimum, operands, select
 from .types import I32, Op
-from .walk import Rewriter, Transformer, inlined, is_gather
+from .walk import Rewriter, Transformer, inlined, is_gather, is_steered
 
 _ROUNDS = 6  # how many Funcs deep an index is opened in search of its bounds
 
@@ -53,10 +53,10 @@ def _with_bounds(index: Expr) -> Expr:
 
 
 def _bounded_read(f: Func, component: int, index: tuple[Expr, ...]) -> Expr:
-    if any(i.mask & MEMORY for i in index):
+    if any(i.mask & (MEMORY | DATA) for i in index):
         index = tuple(map(_with_bounds, index))
         is_open = f.kind is Kind.MAP and not all(map(_is_bounded, index))
-        if is_open or (is_view(f) and any(map(is_gather, index))):
+        if is_open or (is_view(f) and any(map(is_steered, index))):
             return Rewriter(
                 lambda e, args: _bounded_read(e.func, e.attr[1], args) if e.op is Op.READ else None
             )(inlined(f, index))

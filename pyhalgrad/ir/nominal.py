@@ -11,9 +11,14 @@ from .semantics import compute
 from .types import ANNOTATIONS, I32, Op
 from .walk import postorder
 
+SIDE = 2039  # of an image. It is odd, so that plans allow for sizes that vectors do not divide.
 _UNKNOWN = 6  # an integer that comes from a parameter: a radius, or a number of levels
 _LONG = 128  # a constant extent from which a dimension is treated like an image's
 _QUICK = {Op.ADD: int.__add__, Op.MUL: int.__mul__, Op.MIN: min, Op.MAX: max}
+
+
+def _is_rounded_data(e: Expr) -> bool:
+    return e.op is Op.CAST and e.type == I32 and bool(e.mask & DATA)
 
 
 def _value(e: Expr, args: list[float], scale: int) -> float:
@@ -21,7 +26,7 @@ def _value(e: Expr, args: list[float], scale: int) -> float:
         return e.attr
     if e.op is Op.SIZE:
         return e.attr.nominal * (scale if e.attr.scales else 1)
-    if e.op is Op.READ or not args or (e.op is Op.CAST and e.type == I32 and e.mask & DATA):
+    if e.op is Op.READ or not args or _is_rounded_data(e):
         return _UNKNOWN
     if e.op in ANNOTATIONS:
         return args[0]
@@ -44,6 +49,9 @@ def _estimate(root: Expr) -> tuple[float, float]:
                     _value(e, [pair[0] for pair in known], 1),
                     _value(e, [pair[1] for pair in known], 2),
                 )
+                if _is_rounded_data(e) and known[0][0] != known[0][1]:
+                    side = math.copysign(SIDE, known[0][1] - known[0][0])
+                    e.estimate = int(side), int(2 * side)  # It is a place in an image.
     assert root.estimate is not None
     return root.estimate
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
-from .expr import MEMORY, STATE, VARS, Expr, free_variables, rvar, var, variables
+from .expr import DATA, MEMORY, STATE, VARS, Expr, free_variables, rvar, var, variables
 from .func import Func, Kind, define
 from .simplify import rebuild
 from .types import Op
@@ -133,6 +133,15 @@ def is_gather(index: Expr) -> bool:
         return False
     found = postorder([index], lambda e: e.args if e.mask & MEMORY else ())
     return any(e.op is Op.SELF or (e.op is Op.READ and e.mask & (VARS | STATE)) for e in found)
+
+
+def is_steered(index: Expr) -> bool:
+    """Whether an index is rounded from a coordinate that data moves, as a rotation's angle does."""
+    moving = postorder([index], lambda e: e.args if e.mask & VARS and e.mask & DATA else ())
+    return is_gather(index) or any(
+        e.op is Op.CAST and e.args[0].type.is_float and e.mask & VARS and e.mask & DATA
+        for e in moving
+    )
 
 
 class Transformer:

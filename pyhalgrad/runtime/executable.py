@@ -39,7 +39,7 @@ def watching() -> Iterator[list["Executable"]]:
 
 
 class Executable:
-    """`info` holds the program's "sizes", "requirements", "tape" and "warnings"."""
+    """`info` holds the program's "sizes", "requirements", "tape", "unread" and "warnings"."""
 
     origin: tuple[Any, Any]  # the structure and the target that it was found by
 

@@ -88,9 +88,9 @@ def plane_index(index: Sequence[Expr], v: Expr) -> int | None:
 
 def _unclamped(index: Expr, v: Expr) -> Expr:
     """The index away from the edges, where Halide drops its clamps."""
-    while clamps := [a for a in index.form[0] if a.mask & v.mask and as_clamp(a)]:
-        [inner, *_], count = as_clamp(clamps[0]) or (), index.form[0][clamps[0]]
-        index += (inner - clamps[0]) * count
+    while clamps := [(a, p[0]) for a in index.form[0] if a.mask & v.mask and (p := as_clamp(a))]:
+        outer, inner = clamps[0]
+        index += (inner - outer) * index.form[0][outer]
     return index
 
 

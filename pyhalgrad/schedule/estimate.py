@@ -13,8 +13,9 @@ from ..ir.nominal import is_long, nominal, nominal_extent, nominal_volume
 from ..ir.walk import funcs, producers, reads_of, substitution
 from . import costs
 from .costs import Machine
+from .margins import margins
 from .packs import BY_PIXEL, PACKED, is_pack
-from .scatters import is_wide, lane_of, margins, row_of
+from .scatters import is_wide, lane_of, row_of
 from .stages import Kernel, Result, Span, Stage
 
 # Halide's compile time grows faster than linearly, so neither stages nor kernels may grow large.

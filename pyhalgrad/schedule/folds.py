@@ -20,7 +20,8 @@ from ..ir.walk import (
     reads_of,
     substitute,
 )
-from .scatters import Margin, lane_of, margins
+from .margins import Margin, margins
+from .scatters import lane_of
 
 _MOST_TASKS = 64
 _TASK_WORK = 16384  # elements that make a task worth starting

@@ -8,11 +8,11 @@ Halide gathers one lane at a time, at about 14 cycles for a vector of 8. So
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeGuard
 
-from ..ir.bounds import as_clamp, demand
+from ..ir.bounds import demand
 from ..ir.expr import MAX_RANK, STATE, VARS, Expr, const, node, rvar, var
 from ..ir.func import Box, Func, Kind, define, extent
-from ..ir.indexing import is_affine
 from ..ir.nominal import is_long, nominal_volume
 from ..ir.simplify import mux, rebuild
 from ..ir.types import Op
@@ -91,7 +91,7 @@ def pack_gathers(outputs: Sequence[tuple[Func, Box]]) -> list[Func]:
     return [transformer.func(f) for f, _ in outputs]
 
 
-def _is_pack(operand: Lanes | Expr) -> bool:
+def _is_pack(operand: Lanes | Expr) -> TypeGuard[Lanes]:
     return isinstance(operand, tuple)
 
 
@@ -100,9 +100,7 @@ def _box(f: Func, boxes: Mapping[Func, Box]) -> Box:
 
 
 def _is_irregular(index: Expr) -> bool:
-    while parts := as_clamp(index):
-        index = parts[0]
-    return any(e.type.is_float and e.mask & VARS for e in nodes([index])) and not is_affine(index)
+    return is_gather(index) or any(e.type.is_float and e.mask & VARS for e in nodes([index]))
 
 
 def _is_interleaved(tables: Sequence[Table]) -> bool:
@@ -133,14 +131,11 @@ def _loads(order: Sequence[Func], boxes: Mapping[Func, Box]) -> Iterator[tuple[L
         loops = [(var(d), ends) for d, ends in enumerate(boxes[f]) if f.is_pure(d)]
         steps = [(rvar(d), ends) for d, ends in enumerate(f.domain)]
         loops = steps + loops if f.scatters else loops + steps
-        along = next((v for v, ends in loops if is_wide(ends)), None)
-        for read in reads_of(f) if along is not None else ():
-            is_scattered = any(
-                i.mask & along.mask and (is_gather(i) or _is_irregular(i)) for i in read.args
-            )
-            if is_scattered and read.type.is_float and len(read.func.types) == 1:
-                if read.mask & (STATE | _LANE.mask):
-                    continue
+        along = next((v.mask for v, ends in loops if is_wide(ends)), 0)
+        for read in reads_of(f):
+            moving = [i for i in read.args if i.mask & along]
+            is_plain = len(read.func.types) == 1 and not read.mask & (STATE | _LANE.mask)
+            if is_plain and read.type.is_float and any(map(_is_irregular, moving)):
                 fixed = tuple((d, i) for d, i in enumerate(read.args) if i.op is Op.CONST)
                 table = read.func, fixed
                 reads[table][tuple(i for i in read.args if i.op is not Op.CONST)] = read

@@ -8,7 +8,7 @@ from ..ir.func import Box, Func, Kind, Range, Write, define, extent, fold, ident
 from ..ir.nominal import is_long, nominal_extent, nominal_volume
 from ..ir.simplify import apply, maximum, minimum, select
 from ..ir.walk import Transformer, substitute
-from .scatters import margins
+from .margins import margins
 
 _ENOUGH_THREADS = 1 << 15
 _LAST_LEVEL = 128  # elements that one thread adds up at the root of a tree

@@ -1,11 +1,10 @@
 """Turn placed kernels into the steps of a plan."""
 
 import math
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from ..ir.bounds import hull
-from ..ir.expr import VARYING, ZERO, Expr, var, variables
+from ..ir.expr import VARYING, ZERO, Expr, var
 from ..ir.func import Box, Func, Kind, box_of, extent
 from ..ir.nominal import is_long, nominal_volume
 from ..ir.types import F64, I32, Op
@@ -28,7 +27,7 @@ def lower(
     inputs: int,
     strict: bool,
 ) -> tuple[list[Step], list[Buffer]]:
-    bodies = {kernel: _bodies(kernel, machine) for kernel in kernels}
+    bodies = {kernel: [_body(s, machine) for s in kernel.stages] for kernel in kernels}
     memory: dict[Func, Box] = {}
 
     def whole(body: Body) -> tuple[Box, Box]:
@@ -49,30 +48,10 @@ def lower(
     return steps, storage.buffers
 
 
-def _bodies(kernel: Kernel, machine: Machine) -> list[Body]:
-    bodies = {}
-    readers: dict[Stage | None, list[tuple[Stage, Expr]]] = defaultdict(list)
-    for stage in kernel.stages:
-        funcs = stage.expanded
-        rows = 1 if machine.gpu else _rows(stage, funcs)
-        bodies[stage] = Body(stage, funcs, *_vector_shape(stage, funcs, machine), rows)
-        for read in stage.reads:
-            readers[kernel.homes.get(read.func)].append((stage, read))
-    for stage, body in bodies.items():
-        hosts = {bodies[reader] for reader, _ in readers[stage]}
-        is_same_point = all(read.args == variables(stage.lead.rank) for _, read in readers[stage])
-        if len(hosts) == 1 and is_same_point and _can_host(host := hosts.pop(), body):
-            body.host, host.width = host.stage, max(host.width, body.width)
-    return list(bodies.values())
-
-
-def _can_host(reader: Body, body: Body) -> bool:
-    """Whether a sum can stay in registers until its only reader has used it."""
-    f, g = body.stage.lead, reader.stage.lead
-    is_sum = f.kind is Kind.FOLD and body.stage.is_pure and not body.stage.is_sink
-    is_map = g.kind is Kind.MAP and g.rank == f.rank and not is_pack(g) and reader.rows == 1
-    is_alike = body.stage.vector is reader.stage.vector is var(0) and body.width > 1
-    return is_sum and is_map and is_alike and body.period == reader.period == 1
+def _body(stage: Stage, machine: Machine) -> Body:
+    funcs = stage.expanded
+    shape = _vector_shape(stage, funcs, machine)
+    return Body(stage, funcs, *shape, 1 if machine.gpu else _rows(stage, funcs))
 
 
 def _rows(stage: Stage, funcs: Sequence[Func]) -> int:

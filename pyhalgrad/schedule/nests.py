@@ -52,7 +52,7 @@ class Anonymiser:
 
     def __init__(self, kernel: Kernel, bodies: Sequence[Body], storage: Storage) -> None:
         self.kernel, self.storage = kernel, storage
-        self.position: dict[Stage | None, int] = {body.stage: i for i, body in enumerate(bodies)}
+        self.position = {body.stage: i for i, body in enumerate(bodies)}
         self.params: dict[Expr, Expr] = {}
         self.inputs: dict[Buffer, int] = {}
         self.done: dict[Expr, Expr] = {}
@@ -116,7 +116,7 @@ def row_lengths(bodies: Sequence[Body]) -> list[Expr | None]:
     longest: dict[int, Expr] = {}
     for body in bodies:
         stage, order = body.stage, storage_order(body.stage)[bool(_pack(body)) :]
-        if not (stage.is_sink or body.host) and len(order) > 1 and is_long(stage.whole[order[0]]):
+        if not stage.is_sink and len(order) > 1 and is_long(stage.whole[order[0]]):
             size = round(math.log2(points([stage.tile[order[0]]])))
             rows[stage] = size, node(Op.OPAQUE, I32, (extent(body.box[order[0]]),))
             longest[size] = maximum(longest.get(size, ONE), rows[stage][1])
@@ -171,7 +171,6 @@ def nest_of(
         _pack(body),
         _fills_gpu(body) if machine.gpu else _walks_columns(body),
         stage.is_sink,
-        anonymous.position.get(body.host),
         accumulates,
         layout,
     )

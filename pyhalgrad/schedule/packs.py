@@ -47,7 +47,7 @@ def limits(index: Expr) -> Range | None:
     _, low, high = as_clamp(index) or (index, None, None)
     if low is None or high is None:
         least, most = index.range
-        is_small = -(1 << 20) < least and most < 1 << 20 and index.op in (Op.MIN, Op.MAX)
+        is_small = least > -(1 << 20) and most < 1 << 20 and index.op in (Op.MIN, Op.MAX)
         return (const(least + shift), const(most + shift)) if is_small else None
     return low + shift, maximum(low, high) + shift
 

@@ -25,8 +25,9 @@ from .estimate import (
     points,
     spans_of,
 )
+from .inlining import inlined_stages
+from .margins import margins
 from .packs import is_pack
-from .scatters import margins
 from .split import SHORT
 from .stages import Kernel, Result, Span, Stage
 
@@ -50,23 +51,11 @@ def place(
             placer.read_from_memory(f, placer.sites[f])
     kernels = postorder(placer.kernels, lambda k: k.consumers)[::-1]
     for kernel in kernels:
-        kernel.stages = _inlined(kernel, machine.gpu)
+        kernel.stages = inlined_stages(kernel, machine.gpu)
         for stage in kernel.stages:
             stage.work = placer.work(stage)
     work = sum(s.work * math.prod(k.counts) for k in kernels for s in k.stages)
     return sorted(kernels, key=lambda k: k.phase), work + placer.traffic
-
-
-def _inlined(kernel: Kernel, gpu: bool) -> list[Stage]:
-    """The stages in order, less those whose last reader inlining has simplified away."""
-    stages: list[Stage] = []
-    read: set[Stage | None] = set()
-    for stage in postorder(kernel.stages, lambda s: s.consumers):
-        if stage.is_sink or stage in read:
-            stage.expand(gpu)
-            stages.append(stage)
-            read |= {kernel.homes.get(r.func) for r in stage.reads}
-    return stages[::-1]
 
 
 def _downstream(items: Iterable) -> set:
@@ -85,8 +74,10 @@ def _hull(a: Stage, b: Stage) -> list[Span]:
 def _would_crowd(stage: Stage, f: Func) -> bool:
     """Stencils that share nothing only compete for registers and for the cache in one loop."""
     taps = len(reads_of(f)) + sum(len(reads_of(g)) for g in stage.funcs)
-    if f.kind is Kind.FOLD and not f.scatters and f.rank > 1:  # Channels may share just the taps.
-        return not _is_related(stage, f, 1 if len(stage.funcs) < SHORT - 1 else 2)
+    if f.kind is Kind.FOLD and not f.scatters and f.rank > 1:
+        mine, theirs = ({p for p in producers(g) if p.rank == 1} for g in (f, stage.lead))
+        is_channel = mine == theirs and len(stage.funcs) < SHORT - 1  # They share just the taps.
+        return not (is_channel or _is_related(stage, f, 2))
     is_tall = any(rows_shared(reads_of(g)) for g in (f, *stage.funcs))
     is_crowded = is_tall or (len(reads_of(f)) > 4 and taps > _TAPS)
     return is_crowded and not _is_related(stage, f)

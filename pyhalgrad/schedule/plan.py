@@ -46,7 +46,6 @@ class Nest(NamedTuple):
     pack: int  # the extent of the innermost dimension in storage, if that is a pack; or else 0
     in_strips: bool  # its loops go down narrow strips rather than along whole rows
     is_sink: bool
-    host: int | None  # the stage in whose loops it runs, if its values never leave the registers
     accumulates: bool  # into what its buffer already holds
     # For a caller's array: each dimension's extent where the values spell it out, or else 0.
     layout: tuple[int, ...] | None

@@ -2,70 +2,26 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import lru_cache
-from typing import NamedTuple
 
-from ..ir.bounds import as_clamp, demand
-from ..ir.expr import ZERO, Expr, const, free_variables, rvar, var, variables
+from ..ir.bounds import demand
+from ..ir.expr import ZERO, Expr, const, rvar, var, variables
 from ..ir.func import Box, Func, Kind, Range, Write, define, fold
 from ..ir.nominal import is_long, nominal_extent
-from ..ir.simplify import apply, maximum, minimum, mux, rebuild, select
+from ..ir.simplify import apply
 from ..ir.types import Op
 from ..ir.walk import (
     Transformer,
-    at,
     funcs,
     is_gather,
     nodes,
     outline,
-    postorder,
     producers,
     substitute,
 )
 from .costs import arithmetic
+from .factors import across, linear_steps, scaled
+from .margins import margins
 from .packs import PACK, looked_up, packed
-
-_LINEAR = (Op.ADD, Op.SUB, Op.MUL, Op.NEG, Op.SCRUB)
-_OPENED, _DEEPEST = 4, 40  # how far a value is searched for a common factor: maps, and operations
-
-
-class Margin(NamedTuple):
-    """A write index that is its own variable from `low` to `high`, as a boundary condition's is."""
-
-    variable: Expr
-    low: Expr
-    high: Expr
-    is_clamp: bool  # what lies outside lands on the nearest edge
-
-
-def _margin(index: Expr, domain: Box) -> Margin | None:
-    is_clamp = index.op is not Op.SELECT
-    parts = as_clamp(index if is_clamp else index.args[2])
-    if not parts or parts[0].op is not Op.RVAR or free_variables(index) != [parts[0]]:
-        return None
-    r, low, high = parts
-    if not is_clamp and (
-        low is None or high is None or index.args[0] is not (r < low) | (r > high)
-    ):
-        return None
-    if low is None:
-        assert high is not None
-        low = minimum(domain[r.attr][0], high)
-    high = domain[r.attr][1] if high is None else high
-    return None if is_gather(index) else Margin(r, low, maximum(high, low), is_clamp)
-
-
-def margins(f: Func, gpu: bool = False) -> dict[int, Margin]:
-    """If `f` is the transpose of a boundary condition, the dimensions that fold back.
-
-    A GPU folds only clamps back, and leaves other boundaries to its atomic scatters.
-    """
-    if f.kind is not Kind.FOLD or f.attr is not Op.ADD or len(f.writes) != 1:
-        return {}
-    found = {d: _margin(i, f.domain) for d, i in enumerate(f.writes[0].index) if not f.is_pure(d)}
-    valid = {d: margin for d, margin in found.items() if margin and (margin.is_clamp or not gpu)}
-    is_all = len({m.variable for m in valid.values()}) == len(found) == len(f.domain)
-    return valid if is_all else {}
 
 
 def is_wide(ends: Range) -> bool:
@@ -90,80 +46,6 @@ def lane_of(f: Func, box: Sequence[Range]) -> Expr | None:
     return None
 
 
-@lru_cache(maxsize=1024)
-def _across(k: Expr, options: tuple[Expr, ...], depth: int = _OPENED) -> Expr:
-    """`options[k]`, with the selection pushed down to where the options differ."""
-    first = options[0]
-    if len(set(options)) == 1 or first.depth > _DEEPEST or len({e.op for e in options}) > 1:
-        return mux(k, options)
-    columns = list(zip(*(e.args for e in options), strict=False))
-    if first.op in _LINEAR or (first.op is Op.SELECT and len(set(columns[0])) == 1):
-        return rebuild(first, tuple(_across(k, column, depth) for column in columns))
-    if (
-        first.op is Op.READ
-        and depth
-        and all(_is_plain(e) and e.args == first.args for e in options)
-    ):
-        f = first.func
-        value = _across(var(f.rank), tuple(e.func.values[0] for e in options), depth - 1)
-        if _scaled(value, var(f.rank)).weight.op is not Op.CONST:
-            return define(f.name, f.rank + 1, value)[(*first.args, k)]
-    return mux(k, options)
-
-
-def _is_plain(read: Expr) -> bool:
-    return read.func.kind is Kind.MAP and read.func.attr is None
-
-
-class _Product(NamedTuple):
-    vector: Expr
-    weight: Expr  # the same for all lanes
-    is_scrubbed: bool = False  # it is 0 where the vector is, even if the weight is NaN
-
-
-@lru_cache(maxsize=1024)
-def _scaled(e: Expr, lane: Expr, depth: int = _OPENED) -> _Product:
-    """`e` as a product. The corners of an interpolation then share one vector to transpose."""
-    one = const(1, e.type)
-    whole = _Product(e, one)
-    if not e.mask & lane.mask:
-        return _Product(one, e)
-    if e.op is Op.READ and depth and _is_plain(e):
-        moving = [d for d, i in enumerate(e.args) if i.mask & lane.mask]
-        if len(moving) > 1:
-            return whole
-        v, w, is_scrubbed = _scaled(e.func.values[0], var(moving[0]), depth - 1)
-        if w.op is Op.CONST:
-            return whole
-        v, w = (at(outline(e.func.name, part), e.args) for part in (v, w))
-        return _Product(v, w, is_scrubbed)
-    if e.depth > _DEEPEST or not (e.op in _LINEAR or (e.op is Op.SELECT and e.args[2].equals(0))):
-        return whole
-    if e.op is Op.SELECT:
-        test, (v, w, is_scrubbed) = e.args[0], _scaled(e.args[1], lane, depth)
-        if test.mask & lane.mask:
-            return _Product(select(test, v, 0), w, w is not one)
-        return _Product(select(test, v, 0), w if w is one else select(test, w, 0), is_scrubbed)
-    a, b = (_scaled(arg, lane, depth) for arg in (e.args[0], e.args[-1]))
-    is_scrubbed = a.is_scrubbed or b.is_scrubbed or e.op is Op.SCRUB
-    if e.op is Op.NEG:
-        return a._replace(weight=-a.weight)
-    if e.op is Op.MUL and (one in (a.vector, b.vector) or not is_scrubbed):
-        return _Product(a.vector * b.vector, a.weight * b.weight, is_scrubbed)
-    if e.op is not Op.MUL and a.vector is b.vector:
-        return _Product(a.vector, apply(e.op, a.weight, b.weight), is_scrubbed)
-    return whole
-
-
-def _factors(e: Expr, depth: int = 2) -> list[Op]:
-    """The linear operations that lead to a value."""
-    found = postorder([e], lambda n: n.args if n.op in (*_LINEAR, Op.SELECT) else ())
-    opened = [n for n in found if n.op is Op.READ and _is_plain(n)][: bool(depth)]
-    return [n.op for n in found] + [
-        op for n in opened for op in _factors(n.func.values[0], depth - 1)
-    ]
-
-
 def pack_scatters(outputs: Sequence[tuple[Func, Box]]) -> list[Func]:
     """Scatters that write to the same places, as channels do, become one with a dimension more."""
     siblings: dict[object, list[Func]] = defaultdict(list)
@@ -178,7 +60,7 @@ def pack_scatters(outputs: Sequence[tuple[Func, Box]]) -> list[Func]:
     groups: dict[Func, list[Func]] = {}
     for found in siblings.values():
         # Channels of one Func go together, and they have the same weights.
-        weights = {f: _factors(f.writes[0].values[0]) for f in found}
+        weights = {f: linear_steps(f.writes[0].values[0]) for f in found}
         found.sort(key=lambda f: list(weights.values()).index(weights[f]))
         groups |= {f: found[i // PACK * PACK :][:PACK] for i, f in enumerate(found)}
 
@@ -189,7 +71,7 @@ def pack_scatters(outputs: Sequence[tuple[Func, Box]]) -> list[Func]:
         members = [g.map_exprs(transformer.expr) for g in group]
         k = var(f.rank)
         writes = [
-            Write((*alike[0].index, k), (_across(k, tuple(w.values[0] for w in alike)),))
+            Write((*alike[0].index, k), (across(k, tuple(w.values[0] for w in alike)),))
             for alike in zip(*(g.writes for g in members), strict=True)
         ]
         whole = fold(members[0].name, Op.ADD, f.domain, writes)
@@ -241,7 +123,7 @@ def _with_plain_writes(f: Func, box: Sequence[Range], lanes: int) -> Func:
     def value(e: Expr) -> Expr:
         if lane is None or not e.type.is_float:
             return stored(e, "value")
-        vector, weight, is_scrubbed = _scaled(e, lane)
+        vector, weight, is_scrubbed = scaled(e, lane)
         vector, weight = stored(vector, "value"), stored(weight, "value")
         return apply(Op.SCRUB, vector, vector * weight) if is_scrubbed else vector * weight
 

@@ -16,14 +16,14 @@ from .costs import Machine
 from .stages import Kernel, Stage
 
 _CACHE = 300_000  # bytes of a core's own cache that a tile can count on
-_SHARED_CACHE = 3_000_000  # and its share of the last level, which is only a little slower
+_SHARED_CACHE = 5_000_000  # and its share of the last level, which is only a little slower
 _TILE = 2000.0  # the cost of starting a tile
 _OVERLAP = 6  # elements of each row that its last vector computes again
 _ROW = 60  # the cost of starting a row
-_STREAM = 500  # and of starting one in memory, before the prefetcher has caught up
+_STREAM = 1000  # and of starting one in memory, before the prefetcher has caught up
 
 
-@dataclass(eq=False)
+@dataclass
 class Body:
     """A stage with its inlining done."""
 
@@ -32,7 +32,6 @@ class Body:
     width: int
     period: int  # its box starts and ends on multiples of this, along the vector
     rows: int  # how many it computes together; its box has at least so many
-    host: Stage | None = None  # the reader in whose loops it runs
     whole: Box = ()
     box: Box = ()
     domain: Box = ()
@@ -214,6 +213,8 @@ def tile_counts(sinks: Sequence[Body], bodies: Sequence[Body], tile: Sequence[in
         length = maximum(reach, side) if axis < 2 else ONE * side
         divided = [_axis(body, (body.stage.axes or [])[axis]) for body in sinks]
         count = (extent(divided[0][0]) + length - 1) // length
+        if axis == min(len(tile), 2) - 1:  # With a few tiles, an odd one would leave threads idle.
+            count += select((count > 1) & (count < 16), count % 2, 0)
         for ends, block in divided:
             count = minimum(count, extent(ends) // block)
         counts.append(node(Op.OPAQUE, I32, (clamp(count, 1, 1 << 30),)))

@@ -285,8 +285,22 @@ def reduced_axes(x: Traced, axis: Any) -> tuple[int, ...]:
     )
 
 
-def reduction(op: Op, x: Traced, axes: tuple[int, ...]) -> Traced:
+def _mean(lowering: Lowering, step: Step, f: Func) -> Func:
+    summed, extents = _reduction(lowering, step, f), lowering.extents(step.inputs[0])[::-1]
+    count = math.prod((cast(F64, extents[a]) for a in step.params[1]), start=const(1, F64))
+    return define("mean", summed.rank, summed.here * cast(summed.type, 1 / count))
+
+
+def reduction(op: Op, x: Traced, axes: tuple[int, ...], is_mean: bool = False) -> Traced:
     kept = [axis for axis in range(x.ndim) if axis not in axes]
     links: list[Link] = [((OWN, new), (0, old)) for new, old in enumerate(kept)]
-    shape = [x.shape[axis] for axis in kept]
-    return Traced(_reduction, (op, axes), [x], shape, x.dtype, links) if axes else x
+    shape, rule = [x.shape[axis] for axis in kept], _mean if is_mean else _reduction
+    return Traced(rule, (op, axes), [x], shape, x.dtype, links) if axes else x
+
+
+def _one(lowering: Lowering, step: Step) -> Func:
+    return define("one", 0, const(1, lowering.type(step.dtype)))
+
+
+def one(dtype: np.dtype) -> Traced:
+    return Traced(_one, None, (), (), dtype)

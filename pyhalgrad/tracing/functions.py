@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from ..ir.types import Op
 from . import arrays, views
-from .values import FLOAT64, Traced, lift, unsupported
+from .values import FLOAT32, FLOAT64, Traced, lift, unsupported
 
 _PYTHON_TYPES = {"f": float, "i": int, "b": np.dtype(bool)}
 _COMPARISONS = {"less", "less_equal", "greater", "greater_equal", "equal", "not_equal"}
@@ -100,9 +100,10 @@ _sum = _reducer(Op.ADD)
 def _mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Traced:
     x = lift(a)
     dtype = dtype or (x.dtype if x.dtype.kind == "f" else FLOAT64)
-    count = math.prod([x.shape[axis] for axis in arrays.reduced_axes(x, axis)])
-    wide = np.promote_types(dtype, np.float32)  # A float16 sum would overflow.
-    return (_sum(x, axis, wide, keepdims=keepdims) * (1 / count)).astype(dtype)
+    axes = arrays.reduced_axes(x, axis)
+    wide = np.promote_types(dtype, FLOAT32)  # A float16 sum would overflow.
+    result = arrays.reduction(Op.ADD, x.astype(wide), axes, is_mean=True).astype(dtype)
+    return views.expand_dims(result, axes) if keepdims and axes else result
 
 
 def _var(a: Any, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Traced:

@@ -4,13 +4,14 @@ import array
 import contextlib
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..errors import ZeroGradientWarning, callers_level
+from ..ir.walk import funcs
 from ..runtime import buffers, programs, settings
 from ..runtime.executable import Executable, NeedsLargeBuffersError, Tape
 from ..runtime.settings import Settings
@@ -68,7 +69,11 @@ def plan_for(
         if lowering.has_choice and chosen.scalars_forward is None:
             choices.append(Lowering(structure, scalars_forward=True).run())
         plan = make_plan(choices, machine)
-    return plan, {"sizes": lowering.sizes, "warnings": lowering.warnings}
+    # Sizes that a prelude computes shape the tape, so then a pullback needs every input again.
+    later = [o.func for o in choices[0].outputs if o.phase]
+    reread = [f.attr for f in funcs(later) if f.is_input]
+    unread = [] if plan.prelude else sorted(set(range(choices[0].inputs)).difference(reread))
+    return plan, {"sizes": lowering.sizes, "warnings": lowering.warnings, "unread": unread}
 
 
 def compiled_with(structure: Structure, target: Target | None, chosen: Settings) -> Executable:
@@ -102,14 +107,17 @@ def copied(data: Any) -> Any:
 def _numbered(outputs: Sequence[Traced]) -> dict[Traced, int]:
     """Every node after its inputs, depth first and from the left."""
     number: dict[Traced, int] = {}
-    stack = [*reversed(outputs)]
+    stack: list[tuple[Any, Iterator[Traced]]] = [(None, iter(outputs))]
     while stack:
-        node, height = stack[-1], len(stack)
-        for x in reversed(node.inputs):
+        for x in stack[-1][1]:
             if x not in number:
-                stack.append(x)
-        if len(stack) == height:
-            number.setdefault(stack.pop(), len(number))
+                if x.inputs:
+                    stack.append((x, iter(x.inputs)))
+                    break
+                number[x] = len(number)
+        else:
+            if (node := stack.pop()[0]) is not None:
+                number[node] = len(number)
     return number
 
 
@@ -135,10 +143,10 @@ class Graph:
     def is_foreign(self) -> bool:
         return not all([x.data is None or isinstance(x.data, OWN_DATA) for x in self.leaves])
 
-    def snapshot(self) -> None:
+    def snapshot(self, but_for: Container[int] = ()) -> None:
         """Make the leaves hold copies, which changing an argument in place does not reach."""
-        for x in self.leaves:
-            x.data = copied(x.data)
+        for i, x in enumerate(self.leaves):
+            x.data = x.data if i in but_for else copied(x.data)
 
     def replay(self, leaves: Sequence[Traced]) -> list[Traced]:
         """The outputs, recorded again on other values of the leaves' shapes and types."""
@@ -219,6 +227,11 @@ class Call:
     @property
     def warns(self) -> bool:
         return self.executable is not None and bool(self.executable.info["warnings"])
+
+    @property
+    def unread(self) -> Sequence[int]:
+        """The inputs whose values the pullback does not depend on, as a linear operator's."""
+        return self.executable.info["unread"] if self.executable else ()
 
     def fork(self) -> "Call":
         """The same call, to be given a tape of its own."""

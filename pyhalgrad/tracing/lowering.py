@@ -8,13 +8,13 @@ import numpy as np
 
 from ..ir.expr import Expr, const, size
 from ..ir.func import Box, Func, array, box_of, define, scalar
+from ..ir.nominal import SIDE
 from ..ir.program import Output, Program, Requirement
 from ..ir.simplify import cast
 from ..ir.types import F32, F64, Type, type_of
 
 # What an axis can be for, strongest claim first: its nominal extent, and whether it scales.
-# An image's is odd, so that plans allow for the sizes that vectors do not divide.
-ROLES = {"image": (2039, True), "batch": (8, True), "small": (16, False)}
+ROLES = {"image": (SIDE, True), "batch": (8, True), "small": (16, False)}
 
 
 class Step(NamedTuple):

@@ -47,6 +47,8 @@ def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
 
 def with_leaves(tree: Any, values: Iterable[Any]) -> Any:
     remaining = iter(values)
+    if not isinstance(tree, _CONTAINERS):
+        return next(remaining)
     return map_leaves(lambda _: next(remaining), tree)
 
 
