@@ -58,7 +58,10 @@ def kernel_symbol(code: Code, target: Target) -> str:
 
 def _halide_target(code: Code, target: Target) -> str:
     features = ["no_runtime", "no_bounds_query", "user_context"]
-    features.append("check_unsafe_promises" if CHECKED and not target.device else "no_asserts")
+    if (
+        not target.device
+    ):  # On a GPU, assertions are also what stops a kernel after a failed launch.
+        features.append("check_unsafe_promises" if CHECKED else "no_asserts")
     return "-".join([target.name, *features, *["strict_float"] * code.strict])
 
 

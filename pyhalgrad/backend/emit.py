@@ -80,7 +80,10 @@ class Emitter:
         """Where an update writes. That is no part of any condition, so a promise can stay one."""
         if index.op is Op.PROMISE:
             return hl.unsafe_promise_clamped(*map(translate, index.args))
-        return self.inside(index, translate(index), ends)
+        value = translate(index)
+        return (
+            value if _is_plain(index) else hl.unsafe_promise_clamped(value, *map(translate, ends))
+        )
 
     def translator(
         self, nest: Nest, names: dict[Expr, Any] | None = None, own: Any = None

@@ -39,7 +39,7 @@ class GpuEmitter(Emitter):
         for i, nest in reversed(list(enumerate(self.code.nests))):
             sink = self.stages[i] if nest.is_sink else owner[i]
             if not nest.is_sink:
-                self.stages[i].compute_at(sink, self.levels[sink.name()])
+                self.in_registers(self.stages[i], sink, self.levels[sink.name()], nest)
             written = (
                 v for update in nest.updates for write in update.writes for v in write.values
             )
@@ -54,6 +54,12 @@ class GpuEmitter(Emitter):
         translate = super().translator(nest, names, own)
         translate.vector, translate.on_gpu = None, True
         return translate
+
+    def in_registers(self, inner: hl.Func, f: hl.Func, level: Any, nest: Nest) -> None:
+        """Where it cannot see that a thread holds one point, Halide allocates device memory."""
+        inner.compute_at(f, level).never_partition_all().store_in(hl.MemoryType.Register)
+        for v in self.place(nest):
+            inner.bound_extent(v, 1)
 
     def store(self, f: hl.Func, nest: Nest) -> None:
         if nest.is_sink:

@@ -85,6 +85,9 @@ class Translator:
             return self.read(e, args)
         if e.op is Op.CAST:
             return args[0] != 0 if e.type == BOOL else hl.cast(halide_type(e.type), args[0])
+        if e.op in (Op.XOR, Op.OR) and e.type == I32 and all(map(_is_small, e.args)):
+            both = args[0] & args[1]  # Halide can bound this, but not those.
+            return args[0] + args[1] - both * (2 if e.op is Op.XOR else 1)
         if e.op is Op.PROMISE:
             return (hl.unsafe_promise_clamped if self.has_no_conditions else hl.clamp)(*args)
         if e.op is Op.REINTERPRET:
@@ -100,6 +103,10 @@ class Translator:
         # A GPU has a maths library of its own, which needs none of the repairs above.
         is_native = self.on_gpu and e.op in LIBRARY - {Op.ERF}
         return (getattr(hl, e.op) if is_native else _FUNCTIONS[e.op])(*args)
+
+
+def _is_small(e: Expr) -> bool:
+    return max(map(abs, e.range)) < 1 << 20
 
 
 def _is_ramp(e: Expr) -> bool:

@@ -11,7 +11,8 @@ void halide_error(void *user_context, const char *message) {
 }
 
 int phg_run(phg_call *call, phg_tile tile, void *frame, int64_t tiles, int64_t tasks, double work) {
-    return tile(call, frame, 0, 0) ? PHG_FAILED : PHG_OK;
+    if (!tile(call, frame, 0, 0)) return PHG_OK;
+    return strstr(call->error, "OUT_OF_MEMORY") ? PHG_NO_MEMORY : PHG_FAILED;
 }
 
 halide_buffer_t *phg_crop(phg_buffer *part, const phg_buffer *whole, const int64_t *box) {
@@ -42,6 +43,18 @@ static void *driver;
 __attribute__((constructor)) static void open_driver(void) {
     driver = dlopen("libcuda.so.1", RTLD_NOW);
     setenv("HL_CUDA_JIT_MAX_REGISTERS", "128", 0); /* Halide's 64 makes fused kernels spill. */
+}
+
+/* CUDA refuses a launch with no blocks, which a sum over an empty domain asks for. */
+static int launch(void *kernel, int x, int y, int z, int width, int height, int depth, int shared,
+                  void *stream, void **args, void **extra) {
+    if (x <= 0 || y <= 0 || z <= 0) return 0;
+    return CUDA(cuLaunchKernel, kernel, x, y, z, width, height, depth, shared, stream, args, extra);
+}
+
+/* Halide itself looks for libcuda.so, a name that only the toolkit is sure to install. */
+void *halide_cuda_get_symbol(void *user_context, const char *name) {
+    return strcmp(name, "cuLaunchKernel") ? dlsym(driver, name) : launch;
 }
 
 int halide_cuda_acquire_context(void *user_context, void **context, bool create) {

@@ -37,7 +37,7 @@ def edge_sums(body: Body, write: Write) -> tuple[list[Expr], list[Update]]:
         start = select(var(d) <= low, first, maximum(var(d), first))
         end = select(var(d) >= high, last, minimum(var(d), last))
         guards += [r <= select(within(var(d), low, high), end - start, -1)]
-        places[r] = start + r
+        places[r] = clamp(start + r, first, last)
         domain[r.attr] = ZERO, maximum(low - first, 0) + maximum(last - high, 0)
     values = tuple(select(all_of(guards), substitute(v, places), 0) for v in write.values)
     update = Update(tuple(domain), (Write(variables(len(write.index)), values),))

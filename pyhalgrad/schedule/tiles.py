@@ -111,6 +111,8 @@ def _size(body: Body, box: Box, domain: Box, is_whole: bool) -> None:
     """Settle the box and the domain that `body` runs over, given what is asked of it."""
     stage, v = body.stage, body.stage.vector
     sides, steps = list(box), list(domain)
+    if is_whole:  # What only an empty domain reads has an empty box, which Halide would refuse.
+        sides = [(low, maximum(high, low)) for low, high in sides]
     if v is not None and v.op is Op.VAR and (body.width > 1 or body.period > 1):
         sides[v.attr] = _fitted(body, sides[v.attr], None if is_whole else body.whole[v.attr])
     if body.rows > 1:

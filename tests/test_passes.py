@@ -1,0 +1,139 @@
+"""Each rewrite that the scheduler makes for speed: it applies, and it changes no number."""
+
+import ctypes
+import mmap
+
+import halide as hl
+import numpy as np
+import pytest
+from interpreter import interpreted
+from pipelines import c, define, x, y
+
+import pyhalgrad as phg
+from pyhalgrad import filters
+
+rng = np.random.default_rng(0)
+SIZES = [(1, 1), (5, 3), (21, 70)]
+
+
+def output_and_gradients(f, *args):
+    output, pullback = phg.vjp(f, *args)
+    return output, *pullback(np.cos(7 * output))
+
+
+def assert_as_unscheduled(f, *args):
+    fused = phg.jit(lambda *values: output_and_gradients(f, *values))
+    with interpreted():
+        expected = fused(*args)
+    for ours, theirs in zip(fused(*args), expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=3e-4 * max(np.abs(theirs).max(), 1))
+    return phg.explain(fused, *args)
+
+
+def rotation():
+    a, angle = hl.ImageParam(hl.Float(32), 3, "a"), hl.Param(hl.Float(32), "angle")
+    padded = hl.BoundaryConditions.repeat_edge(a)
+    u, v = x * hl.cos(angle) - y * hl.sin(angle) + 0.25, x * hl.sin(angle) + y * hl.cos(angle) + 0.5
+    i, j = hl.i32(hl.floor(u)), hl.i32(hl.floor(v))
+    rows = (hl.lerp(padded[i, j + k, c], padded[i + 1, j + k, c], u - i) for k in (0, 1))
+    turned = define(hl.lerp(*rows, v - j), x, y, c, name="turned")
+    return phg.operator(turned, inputs=[a, angle], channel_axis=-1)
+
+
+@pytest.mark.parametrize("channels", [2, 3, 4])
+def test_a_rotation_gathers_whole_pixels_in_parallel_tiles(channels):
+    turn = rotation()
+    for size in SIZES:
+        plan = assert_as_unscheduled(turn, rng.random((*size, channels), np.float32), 0.3)
+    assert f"vectors of {channels} along dimension 0" in plan
+
+
+def test_a_gather_of_packs_stops_at_the_end_of_an_array():
+    """The array ends where its mapping does, and the page after it is unreadable."""
+    room = mmap.mmap(-1, 4 * mmap.PAGESIZE)
+    start = np.frombuffer(room, np.uint8).ctypes.data
+    guard = ctypes.c_void_p(start + 3 * mmap.PAGESIZE), ctypes.c_size_t(mmap.PAGESIZE)
+    assert ctypes.CDLL(None).mprotect(*guard, 0) == 0
+    image = np.frombuffer(room, np.float32, 3 * mmap.PAGESIZE // 4).reshape(-1, 32, 3)
+    image[-1, -1] = 1, 2, 3
+    output = filters.warp(image, np.full((*image.shape[:2], 2), 1e4, np.float32))
+    np.testing.assert_array_equal(output, np.broadcast_to(image[-1, -1], image.shape))
+
+
+def test_a_masked_pixel_adds_nothing_to_a_scatter_even_if_it_is_nan():
+    image, guide = rng.random((9, 40, 3), np.float32), rng.random((9, 40), np.float32)
+    grid = rng.random((12, 4, 3, 3), np.float32)
+    mask = rng.random((9, 40, 1)) < 0.8
+
+    def gradient(image, guide):
+        def loss(grid):
+            return np.sum(np.where(mask, filters.bilateral_slice(image, guide, grid), 0))
+
+        return phg.grad(loss)(grid)
+
+    spoilt = np.where(mask, image, np.nan), np.where(mask[..., 0], guide, np.nan)
+    np.testing.assert_allclose(gradient(*spoilt), gradient(image, guide), rtol=1e-5)
+
+
+def test_a_choice_among_a_few_planes_needs_no_gather():
+    stack, level = hl.ImageParam(hl.Float(32), 3, "stack"), hl.ImageParam(hl.Float(32), 2, "level")
+    below = hl.clamp(hl.i32(level[x, y]), 0, 4)
+    blend = define(hl.lerp(stack[x, y, below], stack[x, y, below + 1], level[x, y] - below))
+    f = phg.operator(blend, inputs=[stack, level])
+    for size in SIZES:
+        planes = rng.random((6, *size), np.float32)
+        assert_as_unscheduled(f, planes, 6 * rng.random(size, np.float32))
+
+
+def test_a_tall_stencil_is_right_on_fewer_rows_than_it_computes_together():
+    a = hl.ImageParam(hl.Float(32), 2, "a")
+    padded = hl.BoundaryConditions.mirror_interior(a)
+    tall = define(sum(padded[x, y + i] * (i + 0.5) for i in range(-3, 4)), name="tall")
+    f = phg.operator(define(sum(hl.sin(tall[x + i, y]) for i in range(-3, 4))), inputs=[a])
+    for size in [*SIZES, (3, 40), (131, 9)]:
+        assert_as_unscheduled(f, rng.random(size, np.float32))
+
+
+def test_scans_along_rows_share_one_loop_and_are_not_transposed():
+    a, decay = hl.ImageParam(hl.Float(32), 3, "a"), hl.Param(hl.Float(32), "decay")
+    r = hl.RDom([(1, a.width() - 1)])
+    smooth = define(a[x, y, c], x, y, c, name="smooth")
+    smooth[r.x, y, c] = hl.lerp(hl.exp(a[r.x, y, c]), smooth[r.x - 1, y, c], decay)
+    f = phg.operator(smooth, inputs=[a, decay], channel_axis=-1)
+    for size in SIZES:
+        plan = assert_as_unscheduled(f, rng.random((*size, 3), np.float32), 0.7)
+    assert "along dimension 1" not in plan
+    assert all(line.count("smooth") == 3 for line in plan.splitlines() if ": scan" in line)
+
+
+def test_scalars_that_shape_a_table_match_differences_to_second_order():
+    a = hl.ImageParam(hl.Float(32), 2, "a")
+    width, tilt = (hl.Param(hl.Float(32), name) for name in ("width", "tilt"))
+    r, padded = hl.RDom([(-3, 7)]), hl.BoundaryConditions.repeat_edge(a)
+    bell, ramp = define(hl.exp(-x * x / width), x, name="bell"), define(x * tilt * width, x)
+    rows = define(hl.sum(bell[r.x] * padded[x + r.x, y] + ramp[r.x] * r.x * padded[x, y] ** 2))
+    f = phg.operator(define(hl.sum(bell[r.x] * rows[x + r.x, y])), inputs=[a, width, tilt])
+    with interpreted():
+        phg.check_grads(f, (rng.random((5, 6)), 2.0, 0.5), order=2)
+
+
+def test_power_and_logarithm_match_numpy_at_zero_and_for_negative_bases():
+    base, exponent = np.meshgrid(
+        np.float32([0, 1, -1, -2, 2, 0.5, 1e-30, 1e30, 1.0001, np.inf, np.nan]),
+        np.float32([0, 1, 2, 3, -1, -2, 0.5, -0.5, 2.2, 100]),
+    )
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(phg.jit(np.power)(base, exponent), base**exponent, rtol=2e-5)
+    near_one = np.exp(rng.uniform(-0.5, 0.5, 1000)).astype(np.float32)
+    np.testing.assert_allclose(phg.jit(np.log)(near_one), np.log(np.float64(near_one)), rtol=4e-7)
+
+
+def test_a_linear_operators_pullback_needs_no_copy_of_its_image(monkeypatch):
+    image, cotangent = rng.random((2, 30, 40, 3), np.float32)
+    [expected] = phg.vjp(filters.box_filter, image)[1](cotangent)
+    monkeypatch.setattr("pyhalgrad.runtime.buffers.copied", None)
+    for f in (filters.box_filter, lambda image: filters.box_filter(image)):
+        changing = image.copy()
+        _, pullback = phg.vjp(f, changing)
+        changing[...] = np.nan
+        np.testing.assert_array_equal(pullback(cotangent)[0], expected)
