@@ -10,11 +10,13 @@ from collections.abc import Callable
 from ..ir.expr import Expr, const
 from ..ir.simplify import apply, eq, select
 from ..ir.types import F32, Op
+from .ranges import is_positive, may_overflow
 
 
 def _over(d: Expr, divisor: Expr) -> Expr:
     """`d / divisor`, where the infinite slope at an isolated point counts as 0."""
-    return select(eq(divisor, 0), 0, d * (1 / divisor))
+    share = d * (1 / divisor)
+    return share if is_positive(divisor) else select(eq(divisor, 0), 0, share)
 
 
 def _root(e: Expr) -> Expr:
@@ -29,11 +31,13 @@ def _winner(d: Expr, wins: Expr, loses: Expr) -> Expr:
 def _divisor(y: Expr, a: Expr, b: Expr, d: Expr) -> Expr:
     # Where b has overflowed, as in 1 / (1 + exp(100)), the slope is 0 however large d is.
     largest = 3e38 if b.type == F32 else 1e308
-    return select(apply(Op.ABS, b) > largest, 0, d * -(y * (1 / b)))
+    share = d * -(y * (1 / b))
+    return select(apply(Op.ABS, b) > largest, 0, share) if may_overflow(b) else share
 
 
 def _base(y: Expr, a: Expr, b: Expr, d: Expr) -> Expr:
-    return select(eq(a, 0) & (b < 1), 0, d * (b * apply(Op.POW, a, b - 1)))
+    share = d * (b * apply(Op.POW, a, b - 1))
+    return share if is_positive(a) else select(eq(a, 0) & (b < 1), 0, share)
 
 
 TANGENT_RULES: dict[Op, tuple[Callable[..., Expr], ...]] = {
@@ -57,7 +61,7 @@ TANGENT_RULES: dict[Op, tuple[Callable[..., Expr], ...]] = {
     ),
     Op.NEG: (lambda y, a, d: -d,),
     Op.ABS: (lambda y, a, d: select(eq(a, 0), 0, d * select(a < 0, const(-1, d.type), 1)),),
-    Op.SQRT: (lambda y, a, d: _over(d, 2 * y),),
+    Op.SQRT: (lambda y, a, d: _over(d * 0.5, y),),
     Op.EXP: (lambda y, a, d: d * y,),
     Op.LOG: (lambda y, a, d: _over(d, a),),
     Op.ERF: (lambda y, a, d: d * (2 / math.sqrt(math.pi) * apply(Op.EXP, -(a * a))),),

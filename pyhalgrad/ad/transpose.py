@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from enum import IntEnum
 
 from ..ir.bounds import Interval, Intervals, as_clamp, demand, ranges_of
-from ..ir.expr import PURE_VARS, VARYING, Expr, const, free_variables, rvar, variables
-from ..ir.func import Box, Func, Kind, Write, array, define, extent, make, state
+from ..ir.expr import PURE_VARS, VARYING, Expr, const, free_variables, rvar, var, variables
+from ..ir.func import Box, Func, Kind, Range, Write, array, define, extent, make, state
 from ..ir.indexing import is_affine, is_view
 from ..ir.prove import is_at_most
 from ..ir.simplify import all_of, clamp, select, within
@@ -91,7 +91,7 @@ class _Transposer:
             return None
         terms, zeros = zip(*self.terms[f, k], strict=True)
         box, name = self.boxes[f], f"{f.name.removesuffix('_tangent')}_cotangent"
-        is_covered = _cover([t for t, z in self.terms[f, k] if z is _Zeros.NOWHERE], box)
+        is_covered = _cover([t for t, z in self.terms[f, k] if z is _Zeros.NOWHERE], _used(f, box))
         found = _Zeros.NOWHERE if is_covered else max(_Zeros.IN_GAPS, *zeros)
         return define(name, f.rank, accumulate(name, box, terms, self.solve)), found
 
@@ -147,6 +147,23 @@ def _direct(read: Expr, ranges: Box) -> Expr:
     return inner
 
 
+def _used(f: Func, box: Box) -> Box:
+    """A boundary condition's margins only repeat its interior, so gaps in them do not count."""
+    clamps = [as_clamp(i) for i in f.values[0].args] if is_view(f) else []
+    inner = {c[0]: (c[1], c[2]) for c in clamps if c and c[1] is not None and c[2] is not None}
+    return tuple(inner.get(var(d), ends) for d, ends in enumerate(box))
+
+
+def _holds(reach: Interval, ends: Range) -> bool:
+    low, high = reach
+    return (
+        low is not None
+        and high is not None
+        and is_at_most(low, ends[0])
+        and is_at_most(ends[1], high)
+    )
+
+
 def _reach(term: Term) -> tuple[Interval, ...] | None:
     """The box that a term fills, if it leaves no gaps."""
     inner = [parts[0] if (parts := as_clamp(i)) else i for i in term.index]
@@ -162,14 +179,15 @@ def _cover(terms: Sequence[Term], box: Box) -> bool:
     """Whether the terms reach every point of `box`: one alone, or several side by side."""
     reached = [found for found in map(_reach, terms) if found is not None]
     for d, (start, end) in enumerate(box):
-        spans = [r[d] for r in reached if r[:d] + r[d + 1 :] == box[:d] + box[d + 1 :]]
+        others = [i for i in range(len(box)) if i != d]
+        spans = [r[d] for r in reached if all(_holds(r[i], box[i]) for i in others)]
         for _ in spans:
             for low, high in spans:
                 if low is not None and high is not None and is_at_most(low, start):
                     start = high + 1 if is_at_most(start, high) else start
         if spans and is_at_most(end + 1, start):
             return True
-    return box in reached
+    return bool(reached) and not box
 
 
 def _pulling(

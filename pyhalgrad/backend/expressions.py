@@ -2,11 +2,13 @@
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
 from typing import Any
 
 import halide as hl
 
 from ..ir.expr import MEMORY, Expr
+from ..ir.simplify import operands
 from ..ir.types import BOOL, F32, I32, LIBRARY, Op
 from ..ir.walk import postorder
 from . import maths
@@ -76,6 +78,17 @@ class Translator:
     def _is_position(self, e: Expr) -> bool:
         return self.vector is not None and bool(e.mask & self.vector.mask) and not e.mask & MEMORY
 
+    def _padded(self, e: Expr, value: hl.Expr, zero: hl.Expr) -> hl.Expr:
+        """Only the tests that are limits along the vector can be left out of the interior."""
+        tests = operands(Op.AND, e.args[0])
+        limits = [
+            t for t in tests if t.op is Op.LE and self._is_position(t) and _is_ramp(t.args[1])
+        ]
+        if others := [self.done[t] for t in tests if t not in limits]:
+            value = hl.select(reduce(operator.and_, others), value, zero)
+        inside = [self.done[t] for t in limits]
+        return hl.select(reduce(operator.and_, inside), hl.likely(value), zero) if inside else value
+
     def _translate(self, e: Expr, args: list[hl.Expr]) -> hl.Expr:
         if e.op is Op.CONST:
             return constant(e.attr, e.type)
@@ -98,6 +111,8 @@ class Translator:
             moving = [self._is_position(arg) for arg in e.args]
             if moving.count(True) == 1 and _is_ramp(e.args[moving.index(True)]):
                 args[moving.index(True)] = hl.likely(args[moving.index(True)])
+        elif e.op is Op.SELECT and e.args[2].equals(0) and self._is_position(e.args[0]):
+            return self._padded(e, args[1], args[2])
         elif e.op is Op.SELECT and e.args[0].op is Op.OR and self._is_position(e.args[0]):
             args[2] = hl.likely(args[2])
         # A GPU has a maths library of its own, which needs none of the repairs above.

@@ -11,7 +11,7 @@ from ..ir.indexing import is_affine
 from ..ir.types import F64, I32, LIBRARY, ROUNDINGS, Op
 from ..ir.walk import is_gather, nodes
 
-STORE = 1.5  # to a tile's own storage
+STORE = 4  # to a tile's own storage
 _VECTOR_OPS = {Op.DIV: 5, Op.MOD: 8, Op.SQRT: 6, Op.EXP: 15, Op.LOG: 22, Op.POW: 50, Op.ERF: 30}
 _LIBRARY_CALL = 40
 _PLANES = 8

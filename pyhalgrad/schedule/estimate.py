@@ -103,7 +103,7 @@ class Estimator:
         f, lanes = stage.lead, self.machine.lanes
         cleared = 0 if f in self.tasks else points(stage.tile) / lanes * costs.STORE
         is_scatter = f.scatters and not stage.margins
-        return cleared + is_scatter * self._steps(stage) * len(f.writes) * (costs.STORE + 2)
+        return cleared + is_scatter * self._steps(stage) * len(f.writes) * 3.5
 
     def work(self, stage: Stage) -> float:
         """A tile's cost once all inlining is done, when what the Funcs share counts only once."""

@@ -12,6 +12,7 @@ from ..ir import retype
 from ..ir.batch import batch
 from ..ir.bounds import demand
 from ..ir.chains import outline_chains
+from ..ir.common import outline_common
 from ..ir.expr import FALSE, ONE, ZERO, Expr, size, var, variables
 from ..ir.func import Func, Kind, array, box_of, define, scalar
 from ..ir.indexing import bound_gathers, bound_selects, outline_clamps
@@ -88,6 +89,7 @@ class Template:
             real = (o._replace(func=_as_float(o.func)) for o in program.outputs)
             program = Program(0, tuple(real), program.requirements, program.strict)
         program = program.transform(classify_updates()).transform(outline_clamps())
+        program = program.transform(outline_common(o.func for o in program.outputs))
         self.program = program.transform(outline_chains(o.func for o in program.outputs))
 
 
