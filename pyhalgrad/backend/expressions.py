@@ -35,9 +35,11 @@ _FUNCTIONS: dict[Op, Callable[..., hl.Expr]] = {
     },
     **{
         op: getattr(operator, op)
-        for op in (Op.ADD, Op.SUB, Op.MUL, Op.MOD, Op.NEG, Op.LT, Op.LE, Op.EQ, Op.XOR)
+        for op in (Op.ADD, Op.SUB, Op.MUL, Op.NEG, Op.LT, Op.LE, Op.EQ, Op.XOR)
     },
     Op.DIV: operator.truediv,
+    # For OpenCL, Halide would call fmod, whose result has the dividend's sign.
+    Op.MOD: lambda a, b: a - b * hl.floor(a / b) if a.type().is_float() else a % b,
     Op.AND: operator.and_,
     Op.OR: operator.or_,
     Op.NOT: _logical(hl.logical_not, operator.invert),
