@@ -1,4 +1,4 @@
-"""Time three users' pipelines, which the scheduler was not tuned on, beside torch.compile.
+"""Time three pipelines that are not built in, written as users would, beside torch.compile.
 
     python benchmarks/custom.py [PIPELINE ...] [--size HEIGHT WIDTH] [--seconds S]
 

@@ -137,3 +137,27 @@ def test_a_linear_operators_pullback_needs_no_copy_of_its_image(monkeypatch):
         _, pullback = phg.vjp(f, changing)
         changing[...] = np.nan
         np.testing.assert_array_equal(pullback(cotangent)[0], expected)
+
+
+def test_a_computed_image_that_a_parameter_zooms_is_planned_as_an_image():
+    a, zoom = hl.ImageParam(hl.Float(32), 2, "a"), hl.Param(hl.Float(32), "zoom")
+    padded = hl.BoundaryConditions.repeat_edge(a)
+    soft = define(sum(hl.tanh(padded[x + i, y]) for i in range(-2, 3)), name="soft")
+    u, j = x * zoom + 0.25, hl.i32(y * zoom + 0.0625)
+    i = hl.i32(hl.floor(u))
+    f = phg.operator(define(hl.lerp(soft[i, j], soft[i + 1, j], u - i)), inputs=[a, zoom])
+    for size in SIZES:
+        plan = assert_as_unscheduled(f, rng.random(size, np.float32), 0.83)
+    stages = [line for line in plan.splitlines() if "stage soft" in line and ": map" in line]
+    assert stages and all("vectors of" in line for line in stages)
+
+
+def test_an_expression_that_two_funcs_share_is_right_to_second_order():
+    a = hl.ImageParam(hl.Float(32), 2, "a")
+    padded = hl.BoundaryConditions.repeat_edge(a)
+    dx, dy = padded[x + 1, y] - padded[x, y], padded[x, y + 1] - padded[x, y]
+    scale = 1 / hl.sqrt(dx * dx + dy * dy + 0.25)
+    across, down = define(dx * scale), define(dy * scale)
+    f = phg.operator(define(across[x - 1, y] * down[x, y - 1]), inputs=[a])
+    with interpreted():
+        phg.check_grads(f, (rng.random((4, 5)),), order=2)

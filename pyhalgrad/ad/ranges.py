@@ -8,12 +8,13 @@ from functools import lru_cache
 from ..ir.expr import Expr
 from ..ir.func import Func, Kind
 from ..ir.types import Op
-from ..ir.walk import inlined, nodes
+from ..ir.walk import nodes
 
 _EXPLOSIVE = {Op.EXP, Op.POW, Op.SINH, Op.COSH, Op.TAN, Op.LOG, Op.ATANH, Op.REINTERPRET}
 _DEPTH = 12  # of the search, in operations and Funcs
 
 
+@lru_cache(maxsize=4096)
 def _sign(e: Expr, depth: int) -> int:
     """2 if `e` is seen to be positive, 1 if it is not negative, and otherwise 0."""
     if e.op is Op.CONST:
@@ -21,7 +22,7 @@ def _sign(e: Expr, depth: int) -> int:
     if not depth:
         return 0
     if e.op is Op.READ:
-        return _sign(inlined(e.func, e.args), depth - 1) if e.func.kind is Kind.MAP else 0
+        return _sign(e.func.values[0], depth - 1) if e.func.kind is Kind.MAP else 0
     if e.op in (Op.EXP, Op.ABS) or (e.op is Op.MUL and e.args[0] is e.args[1]):
         return 1
     if e.op not in (Op.SQRT, Op.ADD, Op.MAX):

@@ -27,20 +27,23 @@ def _as(type: Type, seed: Func) -> Expr:
 
 def through_tables(tangents: Sequence[tuple[Func, Box]], seeds: Sequence[Func]) -> list[Func]:
     """`tangents`, which are linear in `seeds`, with each table's tangent as a sum of multiples."""
+    if all(seed.rank for seed in seeds):
+        return [f for f, _ in tangents]
     sources = {seed: [seed] for seed in seeds}
     for f in funcs(f for f, _ in tangents):
         if found := [seed for p in producers(f) for seed in sources.get(p, ())]:
             sources[f] = list(dict.fromkeys(found))
     boxes = demand(tangents)
     small = {seed for seed in seeds if not seed.rank}
+    tables: set[Func] = set()
     for f in sources:
         is_short = f in boxes and not any(map(is_long, (*boxes[f], *f.domain)))
         is_closed = small.issuperset(p for p in producers(f) if p in sources)
         if not f.is_input and is_short and is_closed and len(sources[f]) <= FEW_SCALARS:
             small.add(f)
-    tables = {f for f in small if f.rank and len(f.types) == 1}
-    # A scalar that is derived from a table goes the same way, so that the two share one sum.
-    tables |= {f for f in small if len(f.types) == 1 and not tables.isdisjoint(funcs([f]))}
+            # A scalar that is derived from a table goes the same way, so that they share one sum.
+            if len(f.types) == 1 and (f.rank or not tables.isdisjoint(producers(f))):
+                tables.add(f)
 
     @cache
     def slopes(seed: Func) -> Transformer:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from .expr import STATE, ZERO, Expr, const, rvar, var
+from .expr import DATA, STATE, ZERO, Expr, const, rvar, var
 from .func import Box, Func, Kind, Range
 from .prove import is_at_most
 from .simplify import apply, cast, maximum, minimum, select
@@ -161,7 +161,11 @@ class Intervals:
     def _cast(self, e: Expr) -> Interval:
         source = e.args[0]
         type = e.type if e.type.is_float else I32
-        low, high = (None if end is None else cast(type, end) for end in self(source))
+        ends = self(source)
+        if source.type.is_float and type == I32 and source.mask & DATA and not is_gather(source):
+            # Marked, so that its nominal value is that of a place and not that of a radius.
+            ends = tuple(end if end is None else apply(Op.OPAQUE, end) for end in ends)  # type: ignore[assignment]
+        low, high = (None if end is None else cast(type, end) for end in ends)
         if e.type.is_float:
             return low, high
         if e.type.bits < 32 or e.type.kind == "u":  # It wraps, unless it is seen to fit.

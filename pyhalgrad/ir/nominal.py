@@ -17,16 +17,12 @@ _LONG = 128  # a constant extent from which a dimension is treated like an image
 _QUICK = {Op.ADD: int.__add__, Op.MUL: int.__mul__, Op.MIN: min, Op.MAX: max}
 
 
-def _is_rounded_data(e: Expr) -> bool:
-    return e.op is Op.CAST and e.type == I32 and bool(e.mask & DATA)
-
-
 def _value(e: Expr, args: list[float], scale: int) -> float:
     if e.op is Op.CONST:
         return e.attr
     if e.op is Op.SIZE:
         return e.attr.nominal * (scale if e.attr.scales else 1)
-    if e.op is Op.READ or not args or _is_rounded_data(e):
+    if e.op is Op.READ or not args or (e.op is Op.CAST and e.type == I32 and e.mask & DATA):
         return _UNKNOWN
     if e.op in ANNOTATIONS:
         return args[0]
@@ -49,9 +45,10 @@ def _estimate(root: Expr) -> tuple[float, float]:
                     _value(e, [pair[0] for pair in known], 1),
                     _value(e, [pair[1] for pair in known], 2),
                 )
-                if _is_rounded_data(e) and known[0][0] != known[0][1]:
+                is_place = e.op is Op.CAST and e.args[0].op is Op.OPAQUE and e.args[0].type.is_float
+                if is_place and known[0][0] != known[0][1]:
                     side = math.copysign(SIDE, known[0][1] - known[0][0])
-                    e.estimate = int(side), int(2 * side)  # It is a place in an image.
+                    e.estimate = int(side), int(2 * side)  # A parameter moves it in an image.
     assert root.estimate is not None
     return root.estimate
 

@@ -81,9 +81,7 @@ def _vector_shape(stage: Stage, funcs: Sequence[Func], machine: Machine) -> tupl
     everything = [e for e in nodes(e for f in funcs for e in f.exprs) if e.mask & VARYING]
     width = machine.lanes // (2 if any(f.type == F64 for f in funcs) else 1)
     if stage.lead.attr is PACKED and width == 8 and not any(map(_is_costly, everything)):
-        width = (
-            PACK  # AVX2 transposes 4 x 4 in under half the time for each element that 4 x 8 takes.
-        )
+        width = PACK  # For each element, AVX2 transposes 4 x 4 twice as fast as 4 x 8.
     periods = {period_of(e, v) for e in everything if e.op in (Op.DIV, Op.MOD) and e.type == I32}
     period = math.lcm(*periods) if stage.can_align and v.op is Op.VAR else 1
     if 1 < period <= 4:
