@@ -58,10 +58,7 @@ def kernel_symbol(code: Code, target: Target) -> str:
 
 def _halide_target(code: Code, target: Target) -> str:
     features = ["no_runtime", "no_bounds_query", "user_context"]
-    if (
-        not target.device
-    ):  # On a GPU, assertions are also what stops a kernel after a failed launch.
-        features.append("check_unsafe_promises" if CHECKED else "no_asserts")
+    features.append("check_unsafe_promises" if CHECKED and not target.device else "no_asserts")
     return "-".join([target.name, *features, *["strict_float"] * code.strict])
 
 
@@ -145,6 +142,15 @@ def link(inputs: Iterable[Path], output: Path, flags: Sequence[str] = ()) -> Non
         raise CompileError(f"linking failed: {shlex.join(command)}\n{result.stderr[-2000:]}")
 
 
+def _run(target: Target) -> str:
+    return f"halide_{target.device}_run"
+
+
+def link_flags(target: Target) -> list[str]:
+    """On a GPU, kernels' launches go through a guard in native/device.c."""
+    return [f"-Wl,--wrap={_run(target)}"] if target.device else []
+
+
 def build_gpu_runtime(output: Path, target: Target) -> None:
     """The library that a GPU's drivers link against, as the CPU's do against the extension."""
     halide_runtime = output.with_suffix(".o")
@@ -153,6 +159,7 @@ def build_gpu_runtime(output: Path, target: Target) -> None:
     )
     sources = [NATIVE / f"{name}.c" for name in ("device", "layout", "pool")]
     flags = ["-std=gnu11", f"-Wl,-soname,{output.name}", "-Wl,-Bsymbolic", "-ldl", "-lpthread"]
+    flags += [f"-DPHG_RUN={_run(target)}", f"-DPHG_GUARDED_RUN=__wrap_{_run(target)}"]
     flags.append(
         "-DPHG_IN_PLACE"
         if target.in_place

@@ -76,14 +76,12 @@ class Emitter:
     def inside(self, index: Expr, value: hl.Expr, ends: Range) -> hl.Expr:
         return _bounded(index, value, map(self.translator(self.code.nests[0]), ends))
 
-    def target(self, index: Expr, translate: Translator, ends: Range) -> hl.Expr:
-        """Where an update writes. That is no part of any condition, so a promise can stay one."""
-        if index.op is Op.PROMISE:
-            return hl.unsafe_promise_clamped(*map(translate, index.args))
-        value = translate(index)
-        return (
-            value if _is_plain(index) else hl.unsafe_promise_clamped(value, *map(translate, ends))
-        )
+    def target(self, options: Sequence[Expr], step: Any, translate: Translator, ends: Range) -> Any:
+        """Where an update's writes go. That is in no condition, so a promise can stay one."""
+        places = [translate(i.args[0] if i.op is Op.PROMISE else i) for i in options]
+        index = pick(step, places, True)
+        is_seen = len(set(options)) == 1 and _is_plain(options[0])
+        return index if is_seen else hl.unsafe_promise_clamped(index, *map(translate, ends))
 
     def translator(
         self, nest: Nest, names: dict[Expr, Any] | None = None, own: Any = None
@@ -103,9 +101,8 @@ class Emitter:
 
         known = {var(d): v for d, v in enumerate(self.vars)} | (names or {})
         translate = Translator(known, self.params, read, nest.vector)
-        translate.has_no_conditions = (
-            bool(nest.pack) and nest.vector not in nest.long and own is None
-        )
+        is_by_pixel = nest.kind is Kind.MAP and nest.vector not in nest.long
+        translate.has_no_conditions = is_by_pixel and nest.pack > 0
         return translate
 
     def domain(self, nest: Nest, box: Box, first: Sequence[int] = ()) -> list[hl.RVar]:
@@ -301,10 +298,12 @@ class Emitter:
         translate = self.translator(nest, {rvar(d): v for d, v in enumerate(r[1:])}, f)
         if nest.kind is Kind.FOLD:
             translate.vector = None
-        index = []
-        for d, options in enumerate(zip(*(w.index for w in update.writes), strict=True)):
-            places = [self.target(i, translate, nest.box[d]) for i in options]
-            index.append(self.vars[d] if set(options) == {var(d)} else pick(r[0], places, True))
+        index = [
+            self.vars[d]
+            if set(options) == {var(d)}
+            else self.target(options, r[0], translate, nest.box[d])
+            for d, options in enumerate(zip(*(w.index for w in update.writes), strict=True))
+        ]
         values = [
             _using(pick(r[0], list(map(translate, options))), r)
             for options in zip(*(w.values for w in update.writes), strict=True)

@@ -10,8 +10,18 @@ void halide_error(void *user_context, const char *message) {
     if (call && !call->error[0]) snprintf(call->error, sizeof call->error, "%s", message);
 }
 
+int PHG_RUN(void *, void *, const char *, int, int, int, int, int, int, int, size_t *, void **, int8_t *);
+
+/* Kernels have no assertions, so they go on after a failure, and Halide would then abort. And CUDA
+   refuses a launch with no blocks, which a scatter over an empty domain asks for. */
+int PHG_GUARDED_RUN(phg_call *call, void *module, const char *name, int x, int y, int z, int width,
+                    int height, int depth, int shared, size_t *sizes, void **args, int8_t *is_buffer) {
+    if (call->error[0] || x <= 0 || y <= 0 || z <= 0) return 0;
+    return PHG_RUN(call, module, name, x, y, z, width, height, depth, shared, sizes, args, is_buffer);
+}
+
 int phg_run(phg_call *call, phg_tile tile, void *frame, int64_t tiles, int64_t tasks, double work) {
-    if (!tile(call, frame, 0, 0)) return PHG_OK;
+    if (!tile(call, frame, 0, 0) && !call->error[0]) return PHG_OK;
     return strstr(call->error, "OUT_OF_MEMORY") ? PHG_NO_MEMORY : PHG_FAILED;
 }
 
@@ -45,16 +55,9 @@ __attribute__((constructor)) static void open_driver(void) {
     setenv("HL_CUDA_JIT_MAX_REGISTERS", "128", 0); /* Halide's 64 makes fused kernels spill. */
 }
 
-/* CUDA refuses a launch with no blocks, which a sum over an empty domain asks for. */
-static int launch(void *kernel, int x, int y, int z, int width, int height, int depth, int shared,
-                  void *stream, void **args, void **extra) {
-    if (x <= 0 || y <= 0 || z <= 0) return 0;
-    return CUDA(cuLaunchKernel, kernel, x, y, z, width, height, depth, shared, stream, args, extra);
-}
-
 /* Halide itself looks for libcuda.so, a name that only the toolkit is sure to install. */
 void *halide_cuda_get_symbol(void *user_context, const char *name) {
-    return strcmp(name, "cuLaunchKernel") ? dlsym(driver, name) : launch;
+    return dlsym(driver, name);
 }
 
 int halide_cuda_acquire_context(void *user_context, void **context, bool create) {

@@ -110,13 +110,14 @@ def load(key: str, planner: Planner, target: Target) -> Executable:
     symbol = program_symbol(key, target)
 
     def build(path: Path) -> None:
-        from ..backend.compile import link
+        from ..backend.compile import link, link_flags
 
         runtime = Path(_native.__file__)
         if target.device:
             _, name, data = _gpu_runtime(target)
             (runtime := path.with_name(name)).write_bytes(data)
-        link([*write_sources(path.parent, symbol, planner, target), runtime], path)
+        sources = write_sources(path.parent, symbol, planner, target)
+        link([*sources, runtime], path, link_flags(target))
 
     with compiler_lock:
         if target.device:
