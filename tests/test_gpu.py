@@ -26,7 +26,7 @@ REFERENCE = {
     "ssim_map": (IMAGE, IMAGE[::-1].copy()),
     "bilateral_filter": (IMAGE, 1.0, 0.2),
 }
-QUICK = ("gaussian_blur", "warp")
+QUICK = ("gaussian_blur", "warp", "bilateral_slice")
 
 needs_opencl = pytest.mark.skipif(
     not (ctypes.util.find_library("OpenCL") and any(Path("/etc/OpenCL/vendors").glob("*.icd"))),
@@ -80,6 +80,17 @@ def test_scans_maxima_and_histograms_agree_with_the_cpu(monkeypatch):
     output[x, y] = smooth[x, y] * bins[x % 4] + hl.maximum(a[row.x, y])
     operator = phg.operator(output, inputs=[a, decay])
     assert_same_on_opencl(monkeypatch, operator, (IMAGE[..., 0].copy(), 0.5))
+
+
+@needs_opencl
+def test_sums_and_scatters_with_many_dimensions_agree_with_the_cpu(monkeypatch):
+    def f(a):
+        return np.sum(a * a, axis=1)[..., ::-1]
+
+    assert_same_on_opencl(monkeypatch, f, (rng.random((2, 6, 3, 2, 5, 6, 7), np.float32),))
+    monkeypatch.delenv("HL_JIT_TARGET")
+    images = rng.random((2, 9, 11, 3), np.float32)
+    assert_same_on_opencl(monkeypatch, filters.lut3d, (images, rng.random((4, 5, 6, 3), "f4")))
 
 
 @needs_opencl

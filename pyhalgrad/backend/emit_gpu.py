@@ -39,7 +39,7 @@ class GpuEmitter(Emitter):
         for i, nest in reversed(list(enumerate(self.code.nests))):
             sink = self.stages[i] if nest.is_sink else owner[i]
             if not nest.is_sink:
-                self.in_registers(self.stages[i], sink, self.levels[sink.name()], nest)
+                self.stages[i].compute_at(sink, self.levels[sink.name()])
             written = (
                 v for update in nest.updates for write in update.writes for v in write.values
             )
@@ -55,12 +55,6 @@ class GpuEmitter(Emitter):
         translate.vector, translate.on_gpu = None, True
         return translate
 
-    def in_registers(self, inner: hl.Func, f: hl.Func, level: Any, nest: Nest) -> None:
-        """Where it cannot see that a thread holds one point, Halide allocates device memory."""
-        inner.compute_at(f, level).never_partition_all().store_in(hl.MemoryType.Register)
-        for v in self.place(nest):
-            inner.bound_extent(v, 1)
-
     def store(self, f: hl.Func, nest: Nest) -> None:
         if nest.is_sink:
             super().store(f, nest)
@@ -73,23 +67,25 @@ class GpuEmitter(Emitter):
         rest: Sequence[Any],
         row: int = _ROW_BLOCK,
     ) -> Any:
-        """Threads for the first two of `wide`, and one flat grid of blocks for everything else."""
+        """Threads for the first two of `wide`, and a grid of blocks for everything else."""
         if not wide and not rest:
             stage.gpu_single_thread()
             return hl.Var.outermost()
         if not wide:
-            for other in rest[1:]:
-                stage.fuse(rest[0], other, rest[0])
-            wide, rest = rest[:1], ()
+            wide, rest, row = rest[:1], rest[1:], _SERIAL_BLOCK
         sides = _BLOCK if len(wide) > 1 and row == _ROW_BLOCK else (row,)
         threads = [type(v)(f"thread{i}") for i, v in enumerate(wide[: len(sides)])]
         for v, thread, side in zip(wide, threads, sides, strict=False):
             stage.split(v, v, thread, side, hl.TailStrategy.GuardWithIf)
         blocks = [*wide, *rest]
-        stage.reorder(*inside, *threads, *blocks).gpu_threads(*threads).never_partition_all()
-        for other in blocks[1:]:  # Only a grid's first dimension is unlimited.
+        # Only a grid's first dimension is unlimited. But with more than three loops fused into it,
+        # Halide no longer sees that a thread has one point, and would compute whole rows for each.
+        fused, others, serial = blocks[:3], blocks[3:5], blocks[5:]
+        stage.reorder(*inside, *threads, *serial, *fused, *others)
+        stage.gpu_threads(*threads).never_partition_all()
+        for other in fused[1:]:
             stage.fuse(blocks[0], other, blocks[0])
-        stage.gpu_blocks(blocks[0])
+        stage.gpu_blocks(blocks[0], *others)
         return threads[0]
 
     def split_dims(self, nest: Nest, dims: Sequence[int]) -> tuple[list[hl.Var], list[hl.Var]]:

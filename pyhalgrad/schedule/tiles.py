@@ -52,8 +52,11 @@ def _tile_cost(kernel: Kernel, scales: Sequence[float]) -> float:
     """The cost for each pixel, were the sides of the tiles that placement assumed so scaled."""
     work, held = _TILE, 0.0
     live: dict[Stage, float] = {}
+    # Each axis that is divided: the share of it that a tile has, and what that is scaled by.
     tiled = [
-        (count, scale) for count, scale in zip(kernel.counts, scales, strict=False) if count > 1
+        (n // count / n, scale)
+        for n, count, scale in zip(kernel.extents, kernel.counts, scales, strict=False)
+        if count > 1
     ]
     last_use = {kernel.homes.get(r.func): s for s in kernel.stages for r in s.reads}
     fetched: set[Func] = set()
@@ -64,8 +67,8 @@ def _tile_cost(kernel: Kernel, scales: Sequence[float]) -> float:
         split = [(side, full) for side, full in sides if side < 0.9 * full]
         # A side is its share of the whole, which scales, and a halo, which does not.
         scaled = [
-            max(side + (scale - 1) * min(side, full / count), 1)
-            for (side, full), (count, scale) in zip(split, tiled, strict=False)
+            max(side + (scale - 1) * min(side, full * share), 1)
+            for (side, full), (share, scale) in zip(split, tiled, strict=False)
         ]
         growth = math.prod(new / old for new, (old, _) in zip(scaled, split, strict=False))
         points = math.prod(b - a + 1 for a, b in stage.tile) * growth
