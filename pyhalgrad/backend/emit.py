@@ -49,6 +49,8 @@ class Emitter:
         is_reduction = nest.kind is Kind.FOLD and all(
             i is var(d) for write in nest.updates[0].writes for d, i in enumerate(write.index)
         )
+        if nest.is_view:
+            return self.view(f, nest)
         if nest.layout is not None:
             self.result(f, nest, nest.layout)
         elif nest.kind is Kind.MAP:
@@ -272,6 +274,17 @@ class Emitter:
             self.in_registers(pixel, f, self.outer, nest)
             if nest.rows > 1:
                 pixel.bound_extent(at[1], nest.rows).unroll(at[1])
+
+    def view(self, f: hl.Func, nest: Nest) -> None:
+        places = [value.func.attr[1:] for value in nest.values]
+        for i in dict.fromkeys(i for i, _ in places):
+            source = self.code.nests[i]
+            own = [places.index((i, k)) for k in range(len(source.values))]
+            target = nest._replace(order=source.order, values=source.values)
+            for domain, [(index, values)] in nest.updates:
+                write = Write(index, tuple(values[k] for k in own))
+                self.update(self.stages[i], target, Update(domain, (write,)))
+        f[self.place(nest)] = tuple(map(self.translator(nest), nest.values))
 
     def in_place(self, f: hl.Func, nest: Nest) -> None:
         """Starting values, and then the updates of a scatter, a scan or a loop."""

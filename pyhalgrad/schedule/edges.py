@@ -2,14 +2,39 @@
 
 from ..ir.expr import ZERO, Expr, const, var, variables
 from ..ir.func import Write
+from ..ir.prove import is_at_most
 from ..ir.simplify import all_of, clamp, maximum, minimum, select, within
+from ..ir.types import BOOL, Op
 from ..ir.walk import substitute
+from .packs import is_pack
 from .plan import Update
+from .stages import Stage
 from .tiles import Body
 
 
+def folds_in_place(stage: Stage) -> bool:
+    """Whether margins can be added within the stages that hold them, which saves a copy."""
+    f, homes = stage.lead, stage.kernel.homes
+    if stage.is_sink or not stage.margins:
+        return False
+    for d, (r, low, high, _) in stage.margins.items():  # Nothing uses what is left in the margins.
+        for first, last in (low, high), f.domain[r.attr]:
+            if not (is_at_most(first, stage.whole[d][0]) and is_at_most(stage.whole[d][1], last)):
+                return False
+    here = tuple(stage.margins[d].variable if d in stage.margins else var(d) for d in range(f.rank))
+    values = [g.writes[0].values[0] for g in stage.expanded]
+    sources = {homes.get(v.func) if v.op is Op.READ and v.args == here else None for v in values}
+    held = [g for s in sources if s and s.is_pure and not is_pack(s.lead) for g in s.funcs]
+    others = (read.func for s in stage.kernel.stages if s is not stage for read in s.reads)
+    return (
+        None not in sources
+        and len(held) == len({*values}) == len(values)
+        and {*held}.isdisjoint(others)
+    )
+
+
 def edge_updates(body: Body, write: Write) -> tuple[list[Expr], list[Update]]:
-    """The interior is a copy. Each margin is then added where its boundary condition read from."""
+    """The interior is taken as it is. Each margin is added where its boundary condition read."""
     margins, domain = body.stage.margins, list(body.domain)
     inside = {
         d: (maximum(low, domain[r.attr][0]), minimum(high, domain[r.attr][1]))
@@ -17,7 +42,9 @@ def edge_updates(body: Body, write: Write) -> tuple[list[Expr], list[Update]]:
     }
     is_inside = all_of(within(var(d), *ends) for d, ends in inside.items())
     here = {margin.variable: var(d) for d, margin in margins.items()}
-    values = [select(is_inside, substitute(v, here), 0) for v in write.values]
+    values = [
+        select(is_inside | const(body.in_place, BOOL), substitute(v, here), 0) for v in write.values
+    ]
     index = tuple(clamp(i, *body.box[d]) if d in margins else i for d, i in enumerate(write.index))
     updates = []
     for d, (r, low, high, _) in reversed(margins.items()):

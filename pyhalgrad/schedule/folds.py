@@ -89,7 +89,7 @@ def _task_count(f: Func, box: Sequence[Range], upstream: Sequence[Range]) -> Exp
     work = volume(upstream if nominal_volume(upstream) > 4 * nominal_volume(own) else own)
     count = work / _TASK_WORK
     if f.scatters:  # Each task clears, and later adds up, a copy of the target.
-        count = minimum(count, maximum(work / (2 * volume(box) + 1), 2))
+        count = minimum(count, maximum(work / (8 * volume(box) + 1), 2))
     return clamp(cast(I32, minimum(count, _MOST_TASKS)), 1, _MOST_TASKS)
 
 

@@ -10,6 +10,7 @@ from ..ir.nominal import is_long, nominal_volume
 from ..ir.types import F64, I32, Op
 from ..ir.walk import nodes, reads_of
 from .costs import Machine, arithmetic, operation, period_of, rows_shared
+from .edges import folds_in_place
 from .folds import volume
 from .nests import Anonymiser, Storage, nest_of, row_lengths, storage_order
 from .packs import BY_PIXEL, PACK, PACKED, is_pack
@@ -51,7 +52,9 @@ def lower(
 def _body(stage: Stage, machine: Machine) -> Body:
     funcs = stage.expanded
     shape = _vector_shape(stage, funcs, machine)
-    return Body(stage, funcs, *shape, 1 if machine.gpu else _rows(stage, funcs))
+    if machine.gpu:
+        return Body(stage, funcs, *shape, 1, False)
+    return Body(stage, funcs, *shape, _rows(stage, funcs), folds_in_place(stage))
 
 
 def _rows(stage: Stage, funcs: Sequence[Func]) -> int:

@@ -171,6 +171,7 @@ def nest_of(
         _pack(body),
         _fills_gpu(body) if machine.gpu else _walks_columns(body),
         stage.is_sink,
+        body.in_place,
         accumulates,
         layout,
     )

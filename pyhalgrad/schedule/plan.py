@@ -46,6 +46,7 @@ class Nest(NamedTuple):
     pack: int  # the extent of the innermost dimension in storage, if that is a pack; or else 0
     in_strips: bool  # its loops go down narrow strips rather than along whole rows
     is_sink: bool
+    is_view: bool  # its values are elements of other stages, and its updates go to those
     accumulates: bool  # into what its buffer already holds
     # For a caller's array: each dimension's extent where the values spell it out, or else 0.
     layout: tuple[int, ...] | None

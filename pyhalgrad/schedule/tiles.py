@@ -16,7 +16,7 @@ from .costs import Machine
 from .stages import Kernel, Stage
 
 _CACHE = 300_000  # bytes of a core's own cache that a tile can count on
-_SHARED_CACHE = 5_000_000  # and its share of the last level, which is only a little slower
+_SHARED_CACHE = 2_800_000  # and its share of the last level, which is only a little slower
 _TILE = 2000.0  # the cost of starting a tile
 _OVERLAP = 6  # elements of each row that its last vector computes again
 _ROW = 60  # the cost of starting a row
@@ -32,6 +32,7 @@ class Body:
     width: int
     period: int  # its box starts and ends on multiples of this, along the vector
     rows: int  # how many it computes together; its box has at least so many
+    in_place: bool  # it folds margins within the stages that it reads
     whole: Box = ()
     box: Box = ()
     domain: Box = ()
