@@ -161,3 +161,20 @@ def test_an_expression_that_two_funcs_share_is_right_to_second_order():
     f = phg.operator(define(across[x - 1, y] * down[x, y - 1]), inputs=[a])
     with interpreted():
         phg.check_grads(f, (rng.random((4, 5)),), order=2)
+
+
+def test_a_gather_may_read_another_gathers_result_at_the_same_places():
+    a, guide = hl.ImageParam(hl.Float(32), 3, "a"), hl.ImageParam(hl.Float(32), 2, "guide")
+    u = x + 4 * hl.BoundaryConditions.repeat_edge(guide)[x, y]
+    i, f = hl.clamp(hl.i32(u), 0, a.width() - 1), hl.BoundaryConditions.repeat_edge(a)
+    for _ in range(2):
+        f = define(hl.sin(f[x, y, c]), x, y, c)
+        f = define(hl.lerp(f[i, y, c], f[i + 1, y, c], u - i), x, y, c)
+    twice = phg.operator(f, inputs=[a, guide], channel_axis=-1)
+    assert_as_unscheduled(twice, rng.random((3, 20, 3), "f4"), rng.random((3, 20), "f4"))
+
+
+def test_the_transpose_of_a_mirrored_stencil_is_no_scatter_over_the_image():
+    gradient = phg.grad(lambda raw: np.sum(filters.demosaic(raw) ** 2))
+    plan = phg.explain(gradient, np.zeros((99, 99), np.float32))
+    assert "private copies" not in plan

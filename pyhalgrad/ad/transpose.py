@@ -140,7 +140,7 @@ def _direct(read: Expr, ranges: Box) -> Expr:
         for position in source.args:
             position, low, high = as_clamp(position) or (position, None, None)
             index.append(position := at(position, inner.args))
-            tests = [low is None or bounds.proves(low <= position)]
+            tests = [is_affine(position), low is None or bounds.proves(low <= position)]
             if not all([*tests, high is None or bounds.proves(position <= high)]):
                 return read
         inner = source.func.read(index, source.attr[1])

@@ -140,9 +140,13 @@ def _loads(order: Sequence[Func], boxes: Mapping[Func, Box]) -> Iterator[tuple[L
                 table = read.func, fixed
                 reads[table][tuple(i for i in read.args if i.op is not Op.CONST)] = read
                 visits[table] += nominal_volume(e for v, e in loops if read.mask & v.mask)
+    depth: dict[Func, int] = {}  # in gathers: tables at one depth cannot need each other's packs
+    for f in funcs(boxes) if reads else ():
+        below = (depth[r.func] + any(map(_is_irregular, r.args)) for r in reads_of(f))
+        depth[f] = max(below, default=0)
     alike: dict[object, list[Table]] = defaultdict(list)
     for table in sorted(reads, key=lambda t: [i.attr for _, i in t[1]]):
-        alike[frozenset(reads[table]), table[0].type].append(table)
+        alike[frozenset(reads[table]), table[0].type, depth[table[0]]].append(table)
     for group in alike.values():
         for start in range(0, len(group), PACK):
             tables = group[start : start + PACK]
