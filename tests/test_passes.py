@@ -178,3 +178,26 @@ def test_the_transpose_of_a_mirrored_stencil_is_no_scatter_over_the_image():
     gradient = phg.grad(lambda raw: np.sum(filters.demosaic(raw) ** 2))
     plan = phg.explain(gradient, np.zeros((99, 99), np.float32))
     assert "private copies" not in plan
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.float32])
+@pytest.mark.parametrize("clamps_sum", [False, True])
+def test_an_index_may_come_from_an_element_for_each_channel(dtype, clamps_sum):
+    kind = hl.Int(32) if dtype is np.int32 else hl.Float(32)
+    a, shifts = hl.ImageParam(hl.Float(32), 3, "a"), hl.ImageParam(kind, 1, "shifts")
+    wave = define(hl.sin(hl.BoundaryConditions.repeat_edge(a)[x, y, c]), x, y, c)
+    pairs = define(wave[x, y, c] + wave[x, y + 1, c], x, y, c)
+    if clamps_sum:
+        column = hl.clamp(x + hl.i32(shifts[c]), 0, a.width() - 1)
+    else:
+        column = x + hl.i32(hl.clamp(shifts[c], -3, 3))
+    f = phg.operator(define(pairs[column, y, c], x, y, c), inputs=[a, shifts], channel_axis=-1)
+    image, given = rng.random((20, 30, 3), "f4"), np.array([1, -2, 3], dtype)
+    assert_as_unscheduled(lambda image: f(image, given), image)
+
+    padded = np.sin(np.pad(image, [(0, 1), (3, 3), (0, 0)], mode="edge"))
+    sums = padded[:-1] + padded[1:]
+    expected = np.stack([sums[:, 3 + int(n) :, k][:, :30] for k, n in enumerate(given)], -1)
+    np.testing.assert_allclose(f(image, given), expected, atol=1e-5)
+    if dtype is np.float32:
+        assert np.abs(f(image, np.array([np.nan, np.inf, -1e30], dtype))).max() <= 2

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 
 from ..ir.expr import TILED, Expr
-from ..ir.func import Box
+from ..ir.func import Box, Kind
 from ..ir.program import Requirement
 from ..ir.types import BOOL, F32, I32, LIBRARY, Op, Type
 from ..ir.walk import postorder
@@ -67,6 +67,7 @@ def _formula(e: Expr, args: Sequence[str]) -> str:
     if op is Op.TILE:
         return "task" if e.attr < 0 else f"at[{e.attr}]"
     if op is Op.READ:
+        assert e.func.kind is Kind.SCALAR, f"a size depends on an element of '{e.func.name}'"
         slot = e.func.attr
         place = f"&computed[{slot[1]}]" if isinstance(slot, tuple) else f"call->args[{slot}]"
         return f"*({c_type(e.type)} *){place}"

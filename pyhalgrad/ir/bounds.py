@@ -79,8 +79,12 @@ class Intervals:
         low = self(test.args[1])[0] if test.op is Op.LE and test.args[1].type == I32 else None
         return low is not None and is_at_most(ZERO, low)
 
+    def is_point(self, e: Expr) -> bool:
+        """Whether `e` may stand as its own bounds."""
+        return e.is_uniform
+
     def _find(self, e: Expr) -> Interval:
-        if e.is_uniform:
+        if self.is_point(e):
             point = e if e.type.is_float else cast(I32, e)
             return point, point
         found = self._derive(e) if self.depth < _MAX_DEPTH else _ANYTHING
@@ -140,7 +144,7 @@ class Intervals:
         if f.kind is not Kind.MAP:
             return _ANYTHING
         if self.anywhere is None:
-            self.anywhere = Intervals({}, self.slack)
+            self.anywhere = type(self)({}, self.slack)
             self.anywhere.anywhere = self.anywhere
         outer, self.anywhere.depth = self.anywhere.depth, self.depth
         found = self.anywhere(f.values[0])
@@ -178,7 +182,7 @@ class Intervals:
         return low, high
 
     def _scale(self, e: Expr, left: Interval, right: Interval) -> Interval:
-        if e.op is Op.MUL and e.args[0].is_uniform:
+        if e.op is Op.MUL and self.is_point(e.args[0]):
             left, right = right, left
         (a, b), (c, d) = left, right
         if c is None or d is None:
@@ -229,11 +233,13 @@ def hull(a: Box | None, b: Box) -> Box:
     return tuple((minimum(p, r), maximum(q, s)) for (p, q), (r, s) in zip(a, b, strict=True))
 
 
-def grown(f: Func, box: Box, domain: Box | None = None) -> Box:
+def grown(
+    f: Func, box: Box, domain: Box | None = None, intervals: type[Intervals] = Intervals
+) -> Box:
     """`box`, enlarged to hold all that `f` writes, and reads of itself, while it is computed."""
     if not f.scatters:
         return box
-    bounds = Intervals(ranges_of(box, f.domain if domain is None else domain))
+    bounds = intervals(ranges_of(box, f.domain if domain is None else domain))
     own = state_reads(e for e in f.exprs if e.mask & STATE)
     for index in [*(write.index for write in f.writes), *(e.args for e in own)]:
         box = hull(box, tuple(bounds.bounded(i, f.name, f.name) for i in index))
@@ -244,6 +250,7 @@ def demand(
     outputs: Iterable[tuple[Func, Box]],
     follow: Callable[[Func], bool] = lambda f: True,
     slack: bool = True,
+    intervals: type[Intervals] = Intervals,
 ) -> dict[Func, Box]:
     """The box of each Func that is needed for those of `outputs`, among those that `follow`."""
     boxes: dict[Func, Box] = {}
@@ -252,8 +259,8 @@ def demand(
     for f in reversed(funcs(list(boxes))):
         if f not in boxes or f.is_input:
             continue
-        boxes[f] = grown(f, boxes[f])
-        bounds = Intervals(ranges_of(boxes[f], f.domain), slack)
+        boxes[f] = grown(f, boxes[f], intervals=intervals)
+        bounds = intervals(ranges_of(boxes[f], f.domain), slack)
         for read in reads_of(f):
             if follow(read.func):
                 box = tuple(bounds.bounded(i, f.name, read.func.name) for i in read.args)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
-from ..ir.bounds import Intervals, demand, ranges_of
+from ..ir.bounds import ranges_of
 from ..ir.expr import DOMAIN_VARS, Expr, const, rvar, var, variables
 from ..ir.func import Box, Func, Kind
 from ..ir.nominal import is_long, nominal, nominal_extent, nominal_volume
@@ -16,6 +16,7 @@ from .costs import Machine
 from .margins import margins
 from .packs import BY_PIXEL, PACKED, is_pack
 from .scatters import is_wide, lane_of, row_of
+from .sizes import DriverIntervals, demand
 from .stages import Kernel, Result, Span, Stage
 
 # Halide's compile time grows faster than linearly, so neither stages nor kernels may grow large.
@@ -153,7 +154,7 @@ class Estimator:
         tile = [(high, low) for low, high in whole]
         for stage, indices in sites.items():
             box, domain = ([(const(a), const(b)) for a, b in s] for s in (stage.tile, stage.domain))
-            bounds = Intervals(ranges_of(box, domain))
+            bounds = DriverIntervals(ranges_of(box, domain))
             for index in indices:
                 for d, (low, high) in enumerate(map(bounds, index)):
                     first = whole[d][0] if low is None else nominal(low)

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ..ir.bounds import demand
 from ..ir.expr import ZERO, Expr, const, free_variables, rvar, var, variables
 from ..ir.func import Box, Func, Kind, Range, Write, define, extent, fold, reduce
 from ..ir.nominal import is_long, nominal, nominal_volume
@@ -22,6 +21,7 @@ from ..ir.walk import (
 )
 from .margins import Margin, margins
 from .scatters import lane_of
+from .sizes import demand
 
 _MOST_TASKS = 64
 _TASK_WORK = 16384  # elements that make a task worth starting

@@ -10,7 +10,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeGuard
 
-from ..ir.bounds import demand
 from ..ir.expr import MAX_RANK, STATE, VARS, Expr, const, node, rvar, var
 from ..ir.func import Box, Func, Kind, define, extent
 from ..ir.nominal import is_long, nominal_volume
@@ -19,6 +18,7 @@ from ..ir.types import Op
 from ..ir.walk import Transformer, funcs, is_gather, nodes, outline, postorder, reads_of
 from .packs import BY_PIXEL, PACK, PACKED, looked_up
 from .scatters import is_wide
+from .sizes import demand
 
 _LANE = var(MAX_RANK - 1)
 _JOINED = (Op.ADD, Op.SUB, Op.MUL)

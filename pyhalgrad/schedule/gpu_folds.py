@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from ..ir.bounds import demand
 from ..ir.expr import ZERO, Expr, const, rvar, var, variables
 from ..ir.func import Box, Func, Kind, Range, Write, define, extent, fold, identity, reduce
 from ..ir.nominal import is_long, nominal_extent, nominal_volume
 from ..ir.simplify import apply, maximum, minimum, select
 from ..ir.walk import Transformer, substitute
 from .margins import margins
+from .sizes import demand
 
 _ENOUGH_THREADS = 1 << 15
 _LAST_LEVEL = 128  # elements that one thread adds up at the root of a tree

@@ -2,16 +2,13 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
-from ..ir.bounds import demand
-from ..ir.expr import MEMORY, VARYING, Expr, const, var
-from ..ir.func import Box, Func, box_of, define, scalar
+from ..ir.expr import Expr, const, var
+from ..ir.func import Box, Func, define
 from ..ir.program import Output, Program, without_annotations
 from ..ir.types import Op
 from ..ir.verify import verify
-from ..ir.walk import Transformer, funcs, postorder
 from .costs import Machine
 from .folds import merge_sums, prepare_folds, sum_windows_first
 from .gathers import pack_gathers
@@ -21,6 +18,7 @@ from .place import place
 from .plan import Plan
 from .scatters import pack_scatters, prepare_scatters
 from .share import clamp_gathers, inline_trivial, share_work
+from .sizes import split_off_sizes
 from .split import SHORT, split_channels
 from .stages import Kernel, Result
 
@@ -50,7 +48,7 @@ def make_plan(programs: Sequence[Program], machine: Machine) -> Plan:
 def _placed(program: Program, machine: Machine) -> _Placed:
     program = program.transform(without_annotations()).transform(inline_trivial())
     verify(output.func for output in program.outputs)
-    program, prelude = _split_off_sizes(program, machine)
+    program, prelude = split_off_sizes(program, machine)
     results = [_spelled_out(i, output) for i, output in enumerate(program.outputs)]
     boxes = [result.box for result in results for _ in result.parts]
     parts = split_channels(merge_sums([part for result in results for part in result.parts]))
@@ -88,37 +86,3 @@ def _spelled_out(position: int, output: Output) -> Result:
         index = [const(fixed[d]) if d in fixed else var(kept.index(d)) for d in range(f.rank)]
         parts.append(define(f.name, len(kept), f[index]))
     return Result(position, extents, tuple(short), tuple(parts), output.phase)
-
-
-def _elements(exprs: Iterable[Expr]) -> list[Expr]:
-    found = postorder(exprs, lambda e: e.args if e.mask & MEMORY and e.op is not Op.READ else ())
-    return [e for e in found if e.op is Op.READ and e.mask & MEMORY and not e.mask & VARYING]
-
-
-def _split_off_sizes(program: Program, machine: Machine) -> tuple[Program, Program | None]:
-    """Move the array elements that sizes depend on, such as a computed sigma, to a prelude."""
-    boxes = demand((output.func, box_of(output.extents)) for output in program.outputs)
-    sizes = [end for box in boxes.values() for ends in box for end in ends]
-    sizes += [end for f in funcs(boxes) for ends in f.domain for end in ends]
-    if machine.gpu:  # To check a value that only the device holds, the host would have to wait.
-        needed = set(_elements(sizes))
-        kept = (r for r in program.requirements if needed.issuperset(_elements([r.condition])))
-        program = replace(program, requirements=tuple(kept))
-    reads = _elements(
-        [*sizes, *(e for r in program.requirements for e in (r.condition, *r.values))]
-    )
-    if not reads:
-        return program, None
-    computed: dict[Expr, Func] = {
-        read: scalar(read.func.name, read.type, ("computed", i)) for i, read in enumerate(reads)
-    }
-    main = program.transform(
-        Transformer(on_expr=lambda e, _: computed[e][()] if e in computed else None)
-    )
-    outputs = tuple(Output(define(read.func.name, 0, read), ()) for read in reads)
-    known = [
-        r
-        for r in program.requirements
-        if not any(e.mask & MEMORY for e in (r.condition, *r.values))
-    ]
-    return main, replace(program, outputs=outputs, requirements=tuple(known))

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from ..ir.bounds import demand
 from ..ir.expr import ZERO, Expr, const, rvar, var, variables
 from ..ir.func import Box, Func, Kind, Range, Write, define, fold
 from ..ir.nominal import is_long, nominal_extent
@@ -22,6 +21,7 @@ from .costs import arithmetic
 from .factors import across, linear_steps, scaled
 from .margins import margins
 from .packs import PACK, looked_up, packed
+from .sizes import demand
 
 
 def is_wide(ends: Range) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from ..ir.bounds import Intervals, as_clamp, demand, ranges_of
+from ..ir.bounds import Intervals, as_clamp, ranges_of
 from ..ir.expr import MEMORY, PURE_VARS, STATE, VARS, Expr
 from ..ir.func import PINNED, Box, Func, Kind, Write, state
 from ..ir.indexing import is_affine, is_view, unwrapped
@@ -22,6 +22,7 @@ from ..ir.walk import (
 )
 from .costs import operation
 from .packs import BY_PIXEL, is_pack
+from .sizes import DriverIntervals, demand
 
 _UNBOUNDED = {Op.CAST, Op.AND, Op.OR, Op.XOR, Op.SHIFT_LEFT, Op.SHIFT_RIGHT}
 _WORTH_SHARING = 8
@@ -65,7 +66,7 @@ def _is_linear(index: Expr) -> bool:
 def _with_clamps(f: Func, bounds: Intervals, done: Mapping[Func, Func]) -> Func:
     def safe(old: Expr, new: Expr) -> Expr:
         parts = as_clamp(old)
-        if not (is_gather(old) or _defeats_halide(old)) or (parts and None not in parts):
+        if not (old.mask & MEMORY or _defeats_halide(old)) or (parts and None not in parts):
             return new
         return clamp(new, *map(relink, bounds.bounded(old)))
 
@@ -100,7 +101,7 @@ def clamp_gathers(outputs: Sequence[tuple[Func, Box]]) -> list[Func]:
     boxes = demand(outputs)
     done: dict[Func, Func] = {}
     for f in funcs(f for f, _ in outputs):
-        done[f] = _with_clamps(f, Intervals(ranges_of(boxes.get(f, ()), f.domain)), done)
+        done[f] = _with_clamps(f, DriverIntervals(ranges_of(boxes.get(f, ()), f.domain)), done)
     return [done[f] for f, _ in outputs]
 
 
@@ -132,7 +133,7 @@ def share_work(outputs: Sequence[Func], lanes: int) -> list[Func]:
         if e.mask & STATE or not e.mask & VARS or e.type == BOOL:
             return False
         return e not in in_index or (
-            is_gather(e) and (e.type.is_float or None not in Intervals({})(e))
+            is_gather(e) and (e.type.is_float or None not in DriverIntervals({})(e))
         )
 
     chosen = {e for e, bit in tops if users[e] != bit and cost[e] >= _WORTH_SHARING}

@@ -13,6 +13,7 @@ from ..ir.simplify import clamp, maximum, minimum, select, within
 from ..ir.types import I32, Op
 from ..ir.walk import Rewriter, reads_of
 from .costs import Machine
+from .sizes import DriverIntervals
 from .stages import Kernel, Stage
 
 _CACHE = 300_000  # bytes of a core's own cache that a tile can count on
@@ -126,7 +127,7 @@ def _size(body: Body, box: Box, domain: Box, is_whole: bool) -> None:
     clamps = {d: margin for d, margin in stage.margins.items() if margin.is_clamp}
     if not clamps:
         for f in body.funcs:
-            sides = list(grown(f, tuple(sides), domain))
+            sides = list(grown(f, tuple(sides), domain, DriverIntervals))
     sides = list(map(_opaque, sides))
     for d, (r, low, high, _) in clamps.items():
         # Only a tile that holds an edge takes in the margin beyond it.
@@ -184,7 +185,7 @@ def propagate(
             _size(body, *of_sink(body), memory is not None)
         else:
             _size(body, needs[stage], stage.lead.domain, memory is not None)
-        bounds = Intervals(_ranges(body))
+        bounds = DriverIntervals(_ranges(body))
         if memory is not None:
             body.funcs = [f.map_exprs(_within_inputs(bounds)) for f in body.funcs]
         for read in dict.fromkeys(read for f in body.funcs for read in reads_of(f)):
