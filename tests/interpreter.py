@@ -159,7 +159,7 @@ class _Executable:
     def __init__(self, structure, scalars_forward):
         lowering = Lowering(structure, scalars_forward)
         self.interpreter = Interpreter(lowering.run())
-        self.info = {"sizes": lowering.sizes, "warnings": lowering.warnings}
+        self.info = {"sizes": lowering.sizes, "warnings": lowering.warnings, "unread": []}
 
 
 @contextlib.contextmanager
