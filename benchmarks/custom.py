@@ -7,14 +7,13 @@ last; PyTorch gets planar images, stencils as shifted slices, which it can fuse,
 reuse freed memory. The two results are compared first.
 """
 
-import argparse
 from collections.abc import Callable
 from typing import Any
 
 import halide as hl
 import numpy as np
 import torch
-from others import check, keep_freed_memory, median_ms
+from others import check, keep_freed_memory, median_ms, parse_arguments
 from torch import Tensor
 from torch.nn import functional
 
@@ -162,13 +161,7 @@ def compare(name: str, height: int, width: int, seconds: float) -> tuple[float, 
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("pipelines", nargs="*", help=f"default: {', '.join(PIPELINES)}")
-    parser.add_argument("--size", nargs=2, type=int, default=(1536, 2560), metavar=("H", "W"))
-    parser.add_argument("--seconds", type=float, default=1.0, help="spent on each timing")
-    args = parser.parse_args()
-    if unknown := [name for name in args.pipelines if name not in PIPELINES]:
-        parser.error(f"unknown pipeline {unknown[0]}; choose from {', '.join(PIPELINES)}")
+    args = parse_arguments(__doc__, "pipeline", PIPELINES)
     keep_freed_memory()
     print("| pipeline | ours, ms | `torch.compile`, ms | ratio |\n|---|---|---|---|")
     for name in args.pipelines or PIPELINES:

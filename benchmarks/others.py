@@ -13,7 +13,7 @@ import ctypes
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -115,14 +115,19 @@ def compare(name: str, height: int, width: int, seconds: float) -> dict[str, flo
     return {who: median_ms(run, seconds) for who, run in {"ours": ours, **peers}.items()}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("operators", nargs="*", help=f"default: {', '.join(OTHERS)}")
+def parse_arguments(doc: str, kind: str, names: Collection[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=doc.splitlines()[0])
+    parser.add_argument(f"{kind}s", nargs="*", help=f"default: {', '.join(names)}")
     parser.add_argument("--size", nargs=2, type=int, default=(1536, 2560), metavar=("H", "W"))
     parser.add_argument("--seconds", type=float, default=1.0, help="spent on each timing")
     args = parser.parse_args()
-    if unknown := [name for name in args.operators if name not in OTHERS]:
-        parser.error(f"unknown operator {unknown[0]}; choose from {', '.join(OTHERS)}")
+    if unknown := [name for name in getattr(args, f"{kind}s") if name not in names]:
+        parser.error(f"unknown {kind} {unknown[0]}; choose from {', '.join(names)}")
+    return args
+
+
+def main() -> None:
+    args = parse_arguments(__doc__, "operator", OTHERS)
     keep_freed_memory()
     print("| operator | ours, ms | PyTorch, ms | Kornia, ms | ratio |\n|---|---|---|---|---|")
     for name in args.operators or OTHERS:

@@ -11,7 +11,7 @@ from pyhalgrad.backend.compile import c_compiler
 SETUP = """
 import ctypes, os, sys, halide as hl, pytest
 sys.path.insert(0, "tests")
-from test_gpu import REFERENCE
+from test_gpu import REFERENCE, cropped
 from pyhalgrad.frameworks.addresses import CudaCall
 from pyhalgrad.frameworks.program import program_of
 from pyhalgrad.explaining import trace_graph
@@ -48,8 +48,7 @@ def test_every_launch_is_valid_and_on_the_stream_and_frees_its_memory(on_mock, n
     launches = on_mock(f"""
 for name in {names}:
     for height, width in (1, 1), (3, 5), (19, 37):
-        args = [x[:height, :width].copy() if np.ndim(x) in (2, 3) else x for x in REFERENCE[name]]
-        call(getattr(phg.filters, name), *args)
+        call(getattr(phg.filters, name), *cropped(REFERENCE[name], height, width))
 print(state("launches").value)
 """)
     assert int(launches) >= 6 * len(names)

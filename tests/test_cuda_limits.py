@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from test_gpu import REFERENCE
+from test_gpu import REFERENCE, cropped
 
 import pyhalgrad as phg
 from pyhalgrad import filters
@@ -15,10 +15,6 @@ pytestmark = pytest.mark.skipif(
 
 def on_device(x):
     return torch.tensor(x, device="cuda") if np.ndim(x) else x
-
-
-def cropped(args, height, width):
-    return [x[:height, :width].copy() if np.ndim(x) in (2, 3) else x for x in args]
 
 
 @pytest.mark.parametrize("name", REFERENCE)

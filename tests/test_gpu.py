@@ -34,6 +34,10 @@ needs_opencl = pytest.mark.skipif(
 )
 
 
+def cropped(args, height, width):
+    return [x[:height, :width].copy() if np.ndim(x) in (2, 3) else x for x in args]
+
+
 def output_and_gradients(f, args):
     output, pullback = phg.vjp(f, *args)
     return output, *pullback(np.random.default_rng(1).uniform(0.5, 1.5, output.shape))
