@@ -6,7 +6,6 @@
 
 #define SPARE 48
 #define PARALLEL_WORK 250e3 /* below this, waking a thread costs more than it saves */
-#define MOST_TASKS 1024
 
 /* A worker keeps its tiles' storage, which then stays in its core's cache. */
 typedef struct {
@@ -59,20 +58,31 @@ typedef struct {
     phg_tile tile;
     void *frame;
     int64_t tiles, tasks, next;
-    int is_private, status;
+    int is_private, threads, status;
 } job;
+
+/* Neighbouring tiles share halos, and the prefetcher runs on from one into the next. So a thread
+   takes a run of tasks, and the runs shorten towards the end, where the threads must finish level. */
+static int64_t claim(job *j, int64_t *first) {
+    int64_t left = j->tasks - __atomic_load_n(&j->next, __ATOMIC_RELAXED);
+    int64_t count = phg_max(left / (4 * j->threads), 1);
+    *first = __atomic_fetch_add(&j->next, count, __ATOMIC_RELAXED);
+    return phg_min(*first + count, j->tasks);
+}
 
 static int run_tasks(worker *w, job *j) {
     if (setjmp(w->out_of_memory)) {
         halide_error(w, "cannot allocate a tile's working memory");
         return PHG_NO_MEMORY;
     }
-    for (int64_t task; (task = __atomic_fetch_add(&j->next, 1, __ATOMIC_RELAXED)) < j->tasks;) {
-        if (j->is_private) j->tile(w, j->frame, -1, task);
-        int64_t end = (task + 1) * j->tiles / j->tasks;
-        for (int64_t tile = task * j->tiles / j->tasks; tile < end; tile++)
-            if (j->tile(w, j->frame, tile, task)) return PHG_FAILED;
-    }
+    for (int64_t task, last; (last = claim(j, &task)) > task;)
+        for (; task < last; task++) {
+            if (j->is_private) j->tile(w, j->frame, -1, task);
+            int64_t tile = j->is_private ? task * j->tiles / j->tasks : task;
+            int64_t end = j->is_private ? (task + 1) * j->tiles / j->tasks : task + 1;
+            for (; tile < end; tile++)
+                if (j->tile(w, j->frame, tile, task)) return PHG_FAILED;
+        }
     return PHG_OK;
 }
 
@@ -89,13 +99,14 @@ static int work(void *user_context, int index, uint8_t *closure) {
 
 /* With `tasks`, each task gets a fixed run of tiles, after a call for tile -1 to clear its sums. */
 int phg_run(phg_call *call, phg_tile tile, void *frame, int64_t tiles, int64_t tasks, double cost) {
-    job j = {call, tile, frame, tiles, tasks ? tasks : phg_min(tiles, MOST_TASKS), 0, tasks > 0, 0};
-    int threads = (int)phg_min(phg_min(call->threads, j.tasks), 1 + phg_whole(cost / PARALLEL_WORK, 1e6));
-    if (threads <= 1) {
+    job j = {call, tile, frame, tiles, tasks ? tasks : tiles, 0, tasks > 0};
+    int64_t useful = phg_min(j.tasks, 1 + phg_whole(cost / PARALLEL_WORK, 1e6));
+    j.threads = (int)phg_max(phg_min(call->threads, useful), 1);
+    if (j.threads == 1) {
         work(NULL, 0, (uint8_t *)&j);
     } else {
         if (halide_get_num_threads() < call->threads) halide_set_num_threads(call->threads);
-        halide_do_par_for(NULL, work, 0, threads, (uint8_t *)&j);
+        halide_do_par_for(NULL, work, 0, j.threads, (uint8_t *)&j);
     }
     return j.status;
 }
