@@ -17,7 +17,7 @@ from pyhalgrad.ir.program import without_annotations
 from pyhalgrad.ir.semantics import compute
 from pyhalgrad.ir.types import Op
 from pyhalgrad.ir.verify import verify
-from pyhalgrad.ir.walk import funcs, postorder
+from pyhalgrad.ir.walk import funcs, postorder, reads_in
 from pyhalgrad.tracing.graph import Call
 from pyhalgrad.tracing.lowering import Lowering
 
@@ -95,6 +95,13 @@ class _Run:
         return own.read(e.attr, args) if e.op is Op.SELF else compute(e.op, e.type, *args)
 
     def _box(self, box):
+        """An element that bounds a box may lie in that box, so it is worked out by itself."""
+        for e in postorder(itertools.chain(*box), lambda e: () if e in self.uniform else e.args):
+            if e.op is Op.READ and e not in self.uniform and e.args:
+                alone = demand(
+                    [(read.func, tuple((i, i) for i in read.args)) for read in reads_in([e])]
+                )
+                self.uniform[e] = _Run(alone, self.inputs, self.sizes).value(e)
         return [(int(self.value(low)), int(self.value(high))) for low, high in box]
 
     def held(self, f):

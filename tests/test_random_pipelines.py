@@ -147,7 +147,7 @@ def check_compiled(seed):
     for height, width in [(1, 1), (exact.pick(*SIDES), exact.pick(9, 17, 33)), (70, 300)]:
         point, count, tangents, cotangent = problem(exact, height, width)
         given = [real(x) for x in point], [real(d) for d in tangents], real(cotangent)
-        with mock.patch.object(backend, "CHECKED", True):
+        with mock.patch.object(backend, "CHECKED", seed % 4 > 0):
             value, pushed, pulled = derivatives(operator, count, *given)
         wanted = reference(*point, count)
         assert_close(f"at {height}x{width} the value", [value], [wanted], tolerance)

@@ -94,10 +94,18 @@ def compile_kernels(jobs: Mapping[Path, Code], target: Target) -> None:
         results = []
         for path, code in sorted(jobs.items(), key=lambda job: -len(job[1].nests)):
             source = path.with_suffix(".hlpipe")
+            if CHECKED:  # Prefetches go past the ends of buffers.
+                code = code._replace(nests=tuple(n._replace(ahead=()) for n in code.nests))
             source.write_bytes(hl.serialize_pipeline((emit_gpu if target.device else emit)(code)))
             names = [str(source), str(path), path.stem, _halide_target(code, target)]
             sinks = [nest.layout or (nest.pack, 0) for nest in code.nests if nest.is_sink]
-            request = [*names, code.params, code.inputs, sinks]
+            request = [
+                *names,
+                code.params,
+                code.inputs,
+                sinks,
+                sum(bool(n.ahead) for n in code.nests),
+            ]
             results.append(threads.submit(run, request))
         for result in results:
             result.result()

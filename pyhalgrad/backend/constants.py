@@ -35,3 +35,14 @@ def constant(value: float, type: Type) -> hl.Expr:
     for shift in range(0, type.bits, 16):
         result = result | hl.cast(word, bits >> shift & 0xFFFF) << shift
     return hl.reinterpret(halide_type(type), result)
+
+
+def element(call: Any, count: int, k: int) -> hl.Expr:
+    """Of a call to a Func that has `count` values."""
+    return as_expr(call if count == 1 else call[k])
+
+
+def unbounded(value: hl.Expr) -> hl.Expr:
+    """Halide clamps a stored index again wherever it is used, if it can see the index's bounds."""
+    is_index = value.type() == hl.Int(32)
+    return hl.reinterpret(hl.Int(32), hl.reinterpret(hl.Float(32), value)) if is_index else value

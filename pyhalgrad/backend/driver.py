@@ -204,7 +204,7 @@ class _Writer:
 
     def phase(self, phase: int) -> list[str]:
         steps = [(i, step) for i, step in enumerate(self.plan.steps) if step.phase == phase]
-        uses = {i: [*step.inputs, *(b for b, _ in step.outputs)] for i, step in steps}
+        uses = {i: dict.fromkeys([*s.inputs, *(b for b, _ in s.outputs)]) for i, s in steps}
         last = {buffer: i for i, buffers in uses.items() for buffer in buffers}
         lines, opened = [], set()
 

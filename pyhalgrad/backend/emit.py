@@ -1,45 +1,30 @@
 """A kernel's code as a scheduled Halide pipeline."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import halide as hl
 
-from ..ir.expr import VARYING, Expr, rvar, var
-from ..ir.func import Box, Kind, Range, Write, extent, identity
+from ..ir.expr import Expr, rvar, var
+from ..ir.func import Box, Kind, Write, extent, identity
 from ..ir.types import F32, Op
-from ..ir.walk import postorder, reads_in
 from ..schedule.plan import Code, Nest, Update
-from .constants import as_expr, halide_type
-from .expressions import Translator, pick
+from .constants import element, halide_type, unbounded
+from .expressions import pick
+from .prefetch import with_prefetches
+from .registers import values_of
+from .scope import Scope
 
 _UNROLLED_STEPS = 12
-_PLAIN = {Op.VAR, Op.RVAR, Op.ADD, Op.MIN, Op.MAX, Op.SELECT, Op.LE, Op.EQ, Op.OR, Op.AND}
 _CHAINS = 4  # updates that must be independent, to hide the wait from a store to its next load
 _STRIP = 32  # elements
 
 
 def emit(code: Code) -> hl.Pipeline:
-    """Its scalar inputs are named p0, p1, ... and its buffers in0, in1, ..."""
     return hl.Pipeline(Emitter(code).run())
 
 
-def _element(call: Any, count: int, k: int) -> hl.Expr:
-    return as_expr(call if count == 1 else call[k])
-
-
-class Emitter:
-    def __init__(self, code: Code) -> None:
-        self.code = code
-        self.params = [hl.Param(halide_type(t), f"p{i}") for i, t in enumerate(code.params)]
-        self.inputs = [
-            hl.ImageParam(halide_type(type), len(extents), f"in{i}")
-            for i, (type, extents, _) in enumerate(code.inputs)
-        ]
-        self.stages = [hl.Func(f"s{i}") for i in range(len(code.nests))]
-        self.vars = [hl.Var(f"x{d}") for d in range(max(len(n.box) for n in code.nests))]
-        self.outer, self.lane = hl.Var("outer"), hl.Var("lane")
-
+class Emitter(Scope):
     def run(self) -> list[hl.Func]:
         for f, nest in zip(self.stages, self.code.nests, strict=True):
             self.nest(f, nest)
@@ -54,7 +39,7 @@ class Emitter:
         if nest.layout is not None:
             self.result(f, nest, nest.layout)
         elif nest.kind is Kind.MAP:
-            self.map(f, nest, list(map(self.translator(nest), nest.values)))
+            self.map(f, nest)
         elif is_reduction and nest.vector is not None and nest.vector.op is Op.RVAR:
             self.across_lanes(f, nest, nest.vector)
         elif is_reduction:
@@ -71,42 +56,6 @@ class Emitter:
         if nest.row is not None:
             f.bound_storage(self.vars[nest.order[bool(nest.pack)]], translate(nest.row))
 
-    def place(self, nest: Nest, index: Sequence[Any] | None = None) -> tuple[Any, ...]:
-        """An index in storage order; by default the pure variables."""
-        return tuple((index or self.vars)[d] for d in nest.order)
-
-    def inside(self, index: Expr, value: hl.Expr, ends: Range) -> hl.Expr:
-        return _bounded(index, value, map(self.translator(self.code.nests[0]), ends))
-
-    def target(self, options: Sequence[Expr], step: Any, translate: Translator, ends: Range) -> Any:
-        """Where an update's writes go. That is in no condition, so a promise can stay one."""
-        places = [translate(i.args[0] if i.op is Op.PROMISE else i) for i in options]
-        index = pick(step, places, True)
-        is_seen = len(set(options)) == 1 and _is_plain(options[0])
-        return index if is_seen else hl.unsafe_promise_clamped(index, *map(translate, ends))
-
-    def translator(
-        self, nest: Nest, names: dict[Expr, Any] | None = None, own: Any = None
-    ) -> Translator:
-        def read(e: Expr, index: list[hl.Expr]) -> hl.Expr:
-            if e.op is Op.SELF:
-                index = list(map(self.inside, e.args, index, nest.box))
-                return _element(own[self.place(nest, index)], len(nest.values), e.attr)
-            kind, i, *k = e.func.attr
-            if kind == "buffer":
-                dims = map(self.inputs[i].dim, range(len(index)))
-                ranges = ((dim.min(), dim.max()) for dim in dims)
-                return self.inputs[i][tuple(map(_bounded, e.args, index, ranges))]
-            source = self.code.nests[i]
-            index = list(map(self.inside, e.args, index, self.place(source, source.box)))
-            return _element(self.stages[i][tuple(index)], len(source.values), k[0])
-
-        known = {var(d): v for d, v in enumerate(self.vars)} | (names or {})
-        translate = Translator(known, self.params, read, nest.vector)
-        is_by_pixel = nest.kind is Kind.MAP and nest.vector not in nest.long
-        translate.has_no_conditions = is_by_pixel and nest.pack > 0
-        return translate
-
     def domain(self, nest: Nest, box: Box, first: Sequence[int] = ()) -> list[hl.RVar]:
         translate = self.translator(nest)
         ranges = [(translate(ends[0]), translate(extent(ends))) for ends in box]
@@ -120,7 +69,7 @@ class Emitter:
             return self.vars[nest.order[0]] if nest.order else hl.Var.outermost()
         v = self.vars[nest.vector.attr]
         rest = [self.vars[d] for d in nest.order if d != nest.vector.attr]
-        if nest.pack and nest.vector is not var(nest.order[0]):
+        if nest.lanes or (nest.pack and nest.vector is not var(nest.order[0])):
             inside = [rest.pop(0)]
             f.unroll(inside[0])
         f.split(v, self.outer, self.lane, nest.width, hl.TailStrategy.ShiftInwards)
@@ -147,11 +96,11 @@ class Emitter:
         position, step = hl.i32(0), 1
         for d, c in short.items():
             position, step = position + c * step, step * layout[d]
-        translate, long = self.translator(nest), iter(self.vars)
-        values = [translate(v) for v in nest.values]
+        long = iter(self.vars)
         args = tuple(short[d] if d in short else next(long) for d in range(len(layout)))
-        if len(values) > 1:
-            pixel = hl.Func(f"{f.name()}_pixel")
+        values, pixel = self.values(f, nest), hl.Func(f"{f.name()}_pixel")
+        is_staged = nest.width == 1 and len(values) > 1  # Vectors are in registers already.
+        if is_staged:
             pixel[self.place(nest)] = tuple(values)
             values = [pixel[self.place(nest)][k] for k in range(len(values))]
         f[args] = pick(position, values)
@@ -160,7 +109,7 @@ class Emitter:
         if short and nest.order:
             f.reorder(*short.values(), *self.place(nest))
         level = self.vectorise(f, nest, list(short.values()))
-        if len(values) > 1:
+        if is_staged:
             self.in_registers(pixel, f, level, nest)
 
     def in_registers(self, inner: hl.Func, f: hl.Func, level: Any, nest: Nest) -> None:
@@ -173,7 +122,7 @@ class Emitter:
         self, f: hl.Func, at: tuple[Any, ...], op: Op | None, values: Sequence[hl.Expr]
     ) -> None:
         join = {Op.ADD: hl.Expr.__add__, Op.MIN: hl.min, Op.MAX: hl.max}[op or Op.ADD]
-        old = [_element(f[at], len(values), k) for k in range(len(values))]
+        old = [element(f[at], len(values), k) for k in range(len(values))]
         f[at] = tuple(join(a, hl.cast(a.type(), b)) for a, b in zip(old, values, strict=True))
 
     def accumulator_type(self, nest: Nest, value: Expr) -> hl.Type:
@@ -189,7 +138,7 @@ class Emitter:
         """Define `f` as `values`, or add them to what it holds, and give the stage that does so."""
         at, types = self.place(nest), [halide_type(v.type) for v in nest.values]
         if not nest.accumulates:
-            f[at] = tuple(map(hl.cast, types, values))
+            f[at] = with_prefetches(self, f, nest, list(map(hl.cast, types, values)))
             return f
         f[at] = tuple(map(hl.undef, types))
         self.combine(f, at, nest.op, values)
@@ -210,7 +159,7 @@ class Emitter:
         )
         self.combine(total, at, nest.op, [_using(translate(v), r) for v in terms.values])
         self.finish(
-            f, nest, [_element(total[at], len(nest.values), k) for k in range(len(nest.values))]
+            f, nest, [element(total[at], len(nest.values), k) for k in range(len(nest.values))]
         )
         level = self.vectorise(f, nest)
         self.in_registers(total, f, level, nest)
@@ -251,29 +200,24 @@ class Emitter:
         lane, count = hl.RDom([(0, width)], "lane"), len(types)
         total[at] = tuple(hl.cast(t, translate(s)) for t, s in zip(types, nest.values, strict=True))
         self.combine(
-            total, at, nest.op, [_element(lanes[(lane.x, *at)], count, k) for k in range(count)]
+            total, at, nest.op, [element(lanes[(lane.x, *at)], count, k) for k in range(count)]
         )
-        self.finish(f, nest, [_element(total[at], count, k) for k in range(count)])
+        self.finish(f, nest, [element(total[at], count, k) for k in range(count)])
         level = at[0] if at else hl.Var.outermost()
         for inner in (lanes, total):
             inner.compute_at(f, level)
         lanes.bound(self.lane, 0, width).vectorize(self.lane).store_in(hl.MemoryType.Register)
         lanes.update().reorder(self.lane, *r).vectorize(self.lane).never_partition(r[1:])
 
-    def map(self, f: hl.Func, nest: Nest, values: Sequence[hl.Expr]) -> None:
-        """LLVM finds what values have in common only if all are computed before any is stored."""
-        at, pixel = self.place(nest), hl.Func(f"{f.name()}_pixel")
-        is_staged = nest.width > 1 and nest.vector is var(nest.order[0])
-        is_staged = is_staged and (nest.rows > 1 or _have_work_in_common(nest.values))
-        if is_staged:
-            pixel[at] = tuple(values)
-            values = [_element(pixel[at], len(values), k) for k in range(len(values))]
-        f[at] = tuple(map(_unbounded, values))
+    def values(self, f: hl.Func, nest: Nest) -> list[hl.Expr]:
+        if nest.width > 1 and (nest.lanes or nest.layout or nest.vector is var(nest.order[0])):
+            return values_of(self, f, nest)
+        return list(map(self.translator(nest), nest.values))
+
+    def map(self, f: hl.Func, nest: Nest) -> None:
+        values = list(map(unbounded, self.values(f, nest)))
+        f[self.place(nest)] = with_prefetches(self, f, nest, values)
         self.start(f, nest)
-        if is_staged:
-            self.in_registers(pixel, f, self.outer, nest)
-            if nest.rows > 1:
-                pixel.bound_extent(at[1], nest.rows).unroll(at[1])
 
     def view(self, f: hl.Func, nest: Nest) -> None:
         places = [value.func.attr[1:] for value in nest.values]
@@ -365,38 +309,11 @@ def _all_at_once(old: Any, values: Sequence[hl.Expr]) -> tuple[hl.Expr, ...]:
     if len(values) == 1:
         return tuple(values)
     never = hl.reinterpret(hl.Float(32), hl.u32(0)) > 0
-    others = (_element(old, len(values), (k + 1) % len(values)) for k in range(len(values)))
+    others = (element(old, len(values), (k + 1) % len(values)) for k in range(len(values)))
     return tuple(
         hl.select(never, hl.cast(value.type(), other), value)
         for value, other in zip(values, others, strict=True)
     )
-
-
-def _bounded(index: Expr, value: hl.Expr, ends: Iterable[hl.Expr]) -> hl.Expr:
-    """Tell Halide that an index stays in the box made for it, where it may not see so itself."""
-    is_seen = index.op is Op.PROMISE or _is_plain(index)
-    return value if is_seen else hl.clamp(value, *ends)
-
-
-def _is_plain(index: Expr) -> bool:
-    """Whether an index has only sums, limits, selections and constant multiples and parts."""
-    found = postorder([index], lambda e: e.args if e.mask & VARYING else ())
-    return all(
-        e.op in _PLAIN or (e.op in (Op.MUL, Op.DIV, Op.MOD) and e.args[1].op is Op.CONST)
-        for e in found
-        if e.mask & VARYING
-    )
-
-
-def _have_work_in_common(values: Sequence[Expr]) -> bool:
-    reads = [read for value in values for read in reads_in([value]) if read.args]
-    return len(set(reads)) < len(reads)
-
-
-def _unbounded(value: hl.Expr) -> hl.Expr:
-    """Halide clamps a stored index again wherever it is used, if it can see the index's bounds."""
-    is_index = value.type() == hl.Int(32)
-    return hl.reinterpret(hl.Int(32), hl.reinterpret(hl.Float(32), value)) if is_index else value
 
 
 def _using(value: hl.Expr, r: Sequence[hl.RVar]) -> hl.Expr:

@@ -4,7 +4,7 @@ Each sink is one launch, with a thread for each point. Every other stage serves 
 in that thread's registers.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import halide as hl
@@ -49,7 +49,7 @@ class GpuEmitter(Emitter):
         return sinks
 
     def translator(
-        self, nest: Nest, names: dict[Expr, Any] | None = None, own: Any = None
+        self, nest: Nest, names: Mapping[Expr, Any] | None = None, own: Any = None
     ) -> Translator:
         translate = super().translator(nest, names, own)
         translate.vector, translate.on_gpu = None, True

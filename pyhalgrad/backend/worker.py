@@ -32,9 +32,19 @@ def _lay_out(buffer: Any, extents: Sequence[int], model: Any) -> None:
 
 
 def compile_kernel(
-    source: str, output: str, name: str, target: str, params: list, inputs: list, outputs: list
+    source: str,
+    output: str,
+    name: str,
+    target: str,
+    params: list,
+    inputs: list,
+    outputs: list,
+    ahead: int,
 ) -> None:
-    """Each of `inputs` is a type, extents and a model; `outputs` has each sink's extents."""
+    """Each of `inputs` is a type, extents and a model; `outputs` has each sink's extents.
+
+    `ahead` is the number of Funcs that prefetch.py made.
+    """
     scalars = [hl.Param(_type(*type), f"p{i}") for i, type in enumerate(params)]
     buffers: list[hl.ImageParam] = []
     for i, (type, extents, like) in enumerate(inputs):
@@ -49,6 +59,11 @@ def compile_kernel(
         parts = sink.output_buffers()
         for part in parts:
             _lay_out(part, extents, parts[0])
+    funcs = map(pipeline.get_func, itertools.count())
+    for f in itertools.islice((f for f in funcs if f.name().startswith("ahead_")), ahead):
+        rows = hl.VarOrRVar(f.args()[1])
+        for i in f.name().partition("$")[0].split("_")[1:]:
+            f.prefetch(buffers[int(i)], rows, rows, hl.i32(0), hl.PrefetchBoundStrategy.NonFaulting)
     arguments = [parameter._to_argument() for parameter in given.values()]
     pipeline.compile_to_object(output, arguments, name, hl.Target(target))
 

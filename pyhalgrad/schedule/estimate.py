@@ -79,11 +79,13 @@ class Estimator:
 
     def _load(self, f: Func, index: Sequence[Expr], stage: Stage) -> float:
         v = stage.vector
-        if v is not None and v in index[:1] and (is_pack(f) or stage.lead.attr is BY_PIXEL):
+        if stage.lead.attr is BY_PIXEL:
+            return 1 if var(0) in index[:1] else 0.5
+        if v is not None and v in index[:1] and f.attr is PACKED:
             return 1
         inner = self.long[f][0] if self.long[f] else 0
         cost = costs.load(index, v, inner, self.machine.lanes, stage.can_align or self.machine.gpu)
-        cost *= 6 if is_pack(f) and cost < 2 * self.machine.lanes else 1  # to transpose it
+        cost *= 6 if f.attr is PACKED and cost < 2 * self.machine.lanes else 1  # to transpose it
         return min(3 + cost, 10) if self.machine.gpu else cost  # Each thread finds its own address.
 
     def _steps(self, stage: Stage, index: Sequence[Expr] | None = None) -> float:
@@ -94,6 +96,8 @@ class Estimator:
         if stage.lead.attr is PACKED and not any(i.mask & var(0).mask for i in index or ()):
             del spans[var(0)]  # Each step of the unrolled loop keeps only its own part.
         steps = float(points(spans.values()))
+        if stage.lead.attr is BY_PIXEL:
+            return steps / points([spans[var(0)]])
         if stage.vector in spans and not self.machine.gpu:
             count = points([spans[stage.vector]])
             return steps * (count + self.machine.lanes / 2) / count / self.machine.lanes
@@ -127,7 +131,7 @@ class Estimator:
                 stage.domain[margin.variable.attr] = tile[d]
         choices = [var(d) for d, ends in enumerate(whole) if f.is_pure(d) and is_wide(ends)]
         if f.attr is BY_PIXEL:
-            choices = [var(0)]
+            choices = choices[:1]
         elif stage.margins:
             choices = [var(d) for d, ends in enumerate(whole) if is_wide(ends)][:1]
         elif f.kind is Kind.FOLD and f.scatters and not self.machine.gpu:

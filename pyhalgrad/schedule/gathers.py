@@ -85,7 +85,7 @@ def pack_gathers(outputs: Sequence[tuple[Func, Box]]) -> list[Func]:
         lanes, k = place[e]
         name = f"{loads[lanes].tables[0][0].name}_gathered" if lanes in loads else "gathered"
         whole = outline(name, across(lanes), BY_PIXEL, [_LANE])
-        return outline(name, whole.func[[const(k), *whole.args[1:]]])
+        return whole.func[[const(k), *whole.args[1:]]]
 
     transformer = Transformer(on_expr=on_expr)
     return [transformer.func(f) for f, _ in outputs]

@@ -9,6 +9,7 @@ from ..ir.simplify import mux, operands, rebuild, select
 from ..ir.types import Op
 from ..ir.walk import Rewriter, at, postorder, producers, reads_of
 from .costs import plane_index
+from .packs import BY_PIXEL
 from .stages import Kernel, Stage
 
 
@@ -38,7 +39,7 @@ def _expand(stage: Stage, gpu: bool) -> None:
     rewriters = [expand]
     if stage.lead.kind is Kind.FOLD and stage.is_pure:
         rewriters.append(Rewriter(_with_centres))
-    if stage.vector is not None and stage.is_pure and not gpu:
+    if stage.vector is not None and stage.is_pure and stage.lead.attr is not BY_PIXEL and not gpu:
         rewriters.append(Rewriter(partial(_among_planes, stage.vector), MEMORY))
     stage.expanded = stage.funcs
     for rewriter in rewriters:

@@ -1,13 +1,13 @@
 """Turn placed kernels into the steps of a plan."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from ..ir.bounds import hull
-from ..ir.expr import VARYING, ZERO, Expr, var
-from ..ir.func import Box, Func, Kind, box_of, extent
+from ..ir.expr import ONE, VARYING, ZERO, Expr, var
+from ..ir.func import Box, Func, Kind, array, box_of, extent
 from ..ir.nominal import is_long, nominal_volume
-from ..ir.types import F64, I32, Op
+from ..ir.types import F64, I32, Op, Type
 from ..ir.walk import nodes, reads_of
 from .costs import Machine, arithmetic, operation, period_of, rows_shared
 from .edges import folds_in_place
@@ -15,10 +15,12 @@ from .folds import volume
 from .nests import Anonymiser, Storage, nest_of, row_lengths, storage_order
 from .packs import BY_PIXEL, PACK, PACKED, is_pack
 from .plan import Buffer, Code, Input, Step
+from .prefetch import prefetches
 from .stages import Kernel, Stage
 from .tiles import Body, choose_tile, piece, propagate, tile_counts
 
 _ROWS = 4
+_FOLLOWED = 8  # loads for a pixel that the processor's prefetcher can follow once they are unrolled
 
 
 def lower(
@@ -54,7 +56,15 @@ def _body(stage: Stage, machine: Machine) -> Body:
     shape = _vector_shape(stage, funcs, machine)
     if machine.gpu:
         return Body(stage, funcs, *shape, 1, False)
-    return Body(stage, funcs, *shape, _rows(stage, funcs), folds_in_place(stage))
+    return Body(stage, funcs, *shape, _rows(stage, funcs), folds_in_place(stage), _lanes(stage))
+
+
+def _lanes(stage: Stage) -> int:
+    """Of the packs that it loads. A load of 4 would run past the end of a caller's 3 channels."""
+    if stage.lead.attr is not BY_PIXEL or stage.vector is None:
+        return 0
+    given = [read.func for read in stage.reads if read.func.is_input and var(0) in read.args]
+    return min((extent(f.domain[0]).attr for f in given), default=PACK)
 
 
 def _rows(stage: Stage, funcs: Sequence[Func]) -> int:
@@ -68,10 +78,8 @@ def _rows(stage: Stage, funcs: Sequence[Func]) -> int:
 def _vector_shape(stage: Stage, funcs: Sequence[Func], machine: Machine) -> tuple[int, int]:
     """The width of a stage's vectors, and the period of the indices along them."""
     v = stage.vector
-    if stage.lead.attr is BY_PIXEL:  # A load of 4 would run past the end of a caller's 3 channels.
-        given = [r.func for f in funcs for r in reads_of(f) if r.func.is_input and var(0) in r.args]
-        width = min((extent(f.domain[0]).attr for f in given), default=PACK)
-        return width, width
+    if stage.lead.attr is BY_PIXEL:
+        return 1 if v is None else PACK if _far_loads(stage) <= _FOLLOWED else 2 * PACK, 1
     if (
         v is not None
         and not machine.gpu
@@ -97,8 +105,31 @@ def _vector_shape(stage: Stage, funcs: Sequence[Func], machine: Machine) -> tupl
     return (math.lcm(width, period), period) if period <= 16 else (width, 1)
 
 
+def _far_loads(stage: Stage) -> int:
+    given = (read.func for read in stage.reads if read.func.is_input and var(0) in read.args)
+    return sum(nominal_volume(f.domain) > 1 << 20 for f in given)
+
+
 def _is_costly(e: Expr) -> bool:
     return operation(e, 1) > 1
+
+
+def _outputs(body: Body, storage: Storage, phase: int) -> Iterator[tuple[Func | None, Buffer, Box]]:
+    """A sink's buffers, each with the Func that it stores and the part that a tile writes."""
+    stage, order = body.stage, storage_order(body.stage)
+    if stage.result is not None:
+        result, sides, wholes = stage.result, iter(body.box), iter(body.whole)
+        full = list(enumerate(box_of(result.extents)))
+        box = tuple(e if d in result.short else next(wholes) for d, e in full)
+        argument = storage.inputs + result.position
+        buffer = Buffer(stage.lead.name, stage.lead.type, box, argument, result.extents, True)
+        storage.buffers.append(buffer)
+        yield None, buffer, tuple(e if d in result.short else next(sides) for d, e in full)
+    for f in stage.stored:
+        for k, type in enumerate(f.types):
+            buffer = Buffer(f.name, type, tuple(body.whole[d] for d in order))
+            storage.add(f, k, buffer, order, phase)
+            yield f, buffer, tuple(body.box[d] for d in order)
 
 
 def _step(
@@ -116,30 +147,33 @@ def _step(
         propagate(bodies, kernel, lambda body: piece(body, counts, tasks), None)
     anonymous = Anonymiser(kernel, bodies, storage)
     rows = [None] * len(bodies) if machine.gpu else row_lengths(bodies)
-    nests = tuple(
-        nest_of(body, row, anonymous, body.stage.lead in tasks, machine)
+    nests = {
+        body: nest_of(body, row, anonymous, body.stage.lead in tasks, machine)
         for body, row in zip(bodies, rows, strict=True)
-    )
+    }
+    shapes = [(b.box, b.extents) for b in anonymous.inputs]
+    buffers = list(anonymous.inputs)
+    inputs = [
+        Input(b.type, _constant_extents(b), shapes.index((b.box, b.extents))) for b in buffers
+    ]
 
+    users: dict[Buffer, Body] = {}
+    for body in bodies:
+        for read in body.stage.reads:
+            if read.attr in storage.places and not kernel.homes.get(read.func):
+                users.setdefault(storage.places[read.attr][0], body)
     outputs, fills = [], []
     for body in sinks:
-        stage, order = body.stage, storage_order(body.stage)
-        if stage.result is not None:
-            result, sides, wholes = stage.result, iter(body.box), iter(body.whole)
-            full = box_of(result.extents)
-            box = tuple(e if d in result.short else next(wholes) for d, e in enumerate(full))
-            argument = storage.inputs + result.position
-            buffer = Buffer(stage.lead.name, stage.lead.type, box, argument, result.extents, True)
-            storage.buffers.append(buffer)
-            outputs.append(
-                (buffer, tuple(e if d in result.short else next(sides) for d, e in enumerate(full)))
-            )
-        for f in stage.stored:
-            for k, type in enumerate(f.types):
-                buffer = Buffer(f.name, type, tuple(body.whole[d] for d in order))
-                storage.add(f, k, buffer, order, kernel.phase)
-                outputs.append((buffer, tuple(body.box[d] for d in order)))
-                fills += [(buffer, f.values[0])] if f in tasks else []
+        for f, buffer, box in _outputs(body, storage, kernel.phase):
+            outputs.append((buffer, box))
+            fills += [(buffer, f.values[0])] if f is not None and f in tasks else []
+            users[buffer] = body
+    for body, buffer, index in () if machine.gpu else prefetches(bodies, users, counts):
+        alias = array("", buffer.type, [ONE] * len(index), ("buffer", len(inputs)))
+        ahead = (*nests[body].ahead, alias[list(map(anonymous, index))])
+        nests[body] = nests[body]._replace(ahead=ahead)
+        inputs.append(Input(Type("u", 8), (0,) * len(index), len(inputs)))
+        buffers.append(buffer)
 
     lead = sinks[0].stage
     ranges = [
@@ -152,16 +186,12 @@ def _step(
     strict |= any(
         e.type == F64 and e.op in (Op.MUL, Op.DIV) and e.mask & VARYING for e in everything
     )
-    shapes = [(b.box, b.extents) for b in anonymous.inputs]
-    inputs = tuple(
-        Input(b.type, _constant_extents(b), shapes.index((b.box, b.extents)))
-        for b in anonymous.inputs
-    )
-    code = Code(tuple(p.type for p in anonymous.params), inputs, nests, strict)
+    params = tuple(p.type for p in anonymous.params)
+    code = Code(params, tuple(inputs), tuple(nests.values()), strict)
     names = [", ".join(f.name for f in body.funcs) for body in bodies]
     return Step(
         code, names, kernel.phase, counts, kernel.tasks, volume(ranges) * work,
-        list(anonymous.params), list(anonymous.inputs), outputs, fills, tile,
+        list(anonymous.params), buffers, outputs, fills, tile,
     )  # fmt: skip
 
 

@@ -12,7 +12,7 @@ from ..ir.walk import postorder, reads_of, replace_state
 from .costs import Machine
 from .edges import edge_sums, edge_updates
 from .estimate import points
-from .packs import is_pack, needless_clamp
+from .packs import PACKED, needless_clamp
 from .plan import Buffer, Nest, Update
 from .scatters import is_wide
 from .stages import Kernel, Stage
@@ -38,7 +38,7 @@ def storage_order(stage: Stage) -> tuple[int, ...]:
     """The dimensions from innermost in storage: those that the innermost loops run along."""
     v, f = stage.vector, stage.lead
     first = [v.attr] if v is not None and v.op is Op.VAR else []
-    first = [0, *first] if is_pack(f) else first
+    first = [0, *first] if f.attr is PACKED else first
     order = sorted(range(f.rank), key=lambda d: [*first, d].index(d))
     rows = [d for d in order[1:] if f.is_pure(d) and is_wide(stage.whole[d])][-1:]
     if f.kind is Kind.FOLD and f.scatters and not (stage.margins or stage.is_sink):
@@ -169,6 +169,7 @@ def nest_of(
         None if row is None else anonymous.param(row // 16) * 16,
         body.rows,
         _pack(body),
+        body.lanes,
         _fills_gpu(body) if machine.gpu else _walks_columns(body),
         stage.is_sink,
         body.in_place,
@@ -186,7 +187,7 @@ def _as_component(f: Func, k: int) -> Func:
 def _pack(body: Body) -> int:
     stage, v = body.stage, body.stage.vector
     is_across = v is not None and v.op is Op.VAR and not is_long(stage.whole[v.attr])
-    if not (is_pack(stage.lead) or (is_across and stage.lead.scatters and body.width > 1)):
+    if not (stage.lead.attr is PACKED or (is_across and stage.lead.scatters and body.width > 1)):
         return 0
     low, high = body.whole[storage_order(stage)[0]]
     return high.attr + 1 if low.equals(0) and high.op is Op.CONST else 0

@@ -27,7 +27,7 @@ from .estimate import (
 )
 from .inlining import inlined_stages
 from .margins import margins
-from .packs import is_pack
+from .packs import PACKED, is_pack
 from .split import SHORT
 from .stages import Kernel, Result, Span, Stage
 
@@ -276,7 +276,9 @@ class _Placer(Estimator):
         # A reduction goes through the tile's storage, so that it can join its siblings there.
         is_copied = bool(own) or (f.kind is Kind.FOLD and not f.scatters and f not in self.tasks)
         is_copied &= not self.machine.gpu
-        writer = define(f.name, f.rank, f.here, f.attr if is_pack(f) else None) if is_copied else f
+        writer = (
+            define(f.name, f.rank, f.here, PACKED if f.attr is PACKED else None) if is_copied else f
+        )
         sink = self._join(self._sink(kernel, writer, whole), set())
         sink.stored.append(f)
         if is_copied:

@@ -44,12 +44,14 @@ class Nest(NamedTuple):
     row: Expr | None  # the room for each row, in a tile's own storage
     rows: int  # that are computed together, along the second dimension in storage
     pack: int  # the extent of the innermost dimension in storage, if that is a pack; or else 0
+    lanes: int  # if it works out `width` pixels one by one, its vectors' along dimension 0
     in_strips: bool  # its loops go down narrow strips rather than along whole rows
     is_sink: bool
     is_view: bool  # its values are elements of other stages, and its updates go to those
     accumulates: bool  # into what its buffer already holds
     # For a caller's array: each dimension's extent where the values spell it out, or else 0.
     layout: tuple[int, ...] | None
+    ahead: tuple[Expr, ...] = ()  # reads whose values are not used, which it only prefetches
 
 
 class Input(NamedTuple):

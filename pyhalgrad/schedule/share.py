@@ -21,7 +21,7 @@ from ..ir.walk import (
     reads_of,
 )
 from .costs import operation
-from .packs import BY_PIXEL, is_pack
+from .packs import is_pack
 from .sizes import DriverIntervals, demand
 
 _UNBOUNDED = {Op.CAST, Op.AND, Op.OR, Op.XOR, Op.SHIFT_LEFT, Op.SHIFT_RIGHT}
@@ -40,8 +40,7 @@ def inline_trivial() -> Transformer:
             return None
         value = f.values[0]
         is_scalar = not value.mask & (VARS | MEMORY) and value.depth < _DEEPEST
-        is_unpacking = is_view(f) and value.func.attr is BY_PIXEL
-        if is_scalar or (is_view(f) and all(map(_is_linear, value.args)) and not is_unpacking):
+        if is_scalar or (is_view(f) and all(map(_is_linear, value.args))):
             return inlined(f, index)
         return None
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ..ir.bounds import Intervals, grown, hull, ranges_of
-from ..ir.expr import MEMORY, ONE, Expr, node, var
+from ..ir.expr import MEMORY, ONE, ZERO, Expr, const, node, var
 from ..ir.func import Box, Func, Kind, Range, extent
 from ..ir.nominal import is_long, nominal, nominal_extent
 from ..ir.simplify import clamp, maximum, minimum, select, within
@@ -24,7 +24,7 @@ _ROW = 60  # the cost of starting a row
 _STREAM = 1000  # and of starting one in memory, before the prefetcher has caught up
 
 
-@dataclass
+@dataclass(eq=False)
 class Body:
     """A stage with its inlining done."""
 
@@ -34,6 +34,7 @@ class Body:
     period: int  # its box starts and ends on multiples of this, along the vector
     rows: int  # how many it computes together; its box has at least so many
     in_place: bool  # it folds margins within the stages that it reads
+    lanes: int = 0  # of the packs that it loads, if it runs pixel by pixel
     whole: Box = ()
     box: Box = ()
     domain: Box = ()
@@ -143,6 +144,8 @@ def _size(body: Body, box: Box, domain: Box, is_whole: bool) -> None:
 
 def _ranges(body: Body) -> dict[Expr, Range]:
     ranges = ranges_of(body.box, body.domain)
+    if body.lanes:
+        ranges[var(0)] = ZERO, const(body.lanes - 1)
     for d, margin in body.stage.margins.items():
         ranges[margin.variable] = hull((ranges[margin.variable],), (body.box[d],))[0]
     v = body.stage.vector

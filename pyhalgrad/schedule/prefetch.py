@@ -1,0 +1,93 @@
+"""Stages that compute fetch, meanwhile, the memory that other stages will need.
+
+Otherwise a tile waits for its inputs, computes with the memory idle, and then waits to write.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from ..ir.expr import ZERO, Expr, var
+from ..ir.func import Box, extent
+from ..ir.nominal import is_long, nominal_extent, nominal_volume
+from ..ir.simplify import select
+from ..ir.types import Op
+from .estimate import points
+from .plan import Buffer
+from .split import SHORT
+from .tiles import Body, tile_coordinate
+
+_CACHED = 4 << 20  # bytes
+_WORK = 0.05  # that a stage must have for each byte that it fetches
+
+
+def _long(box: Box) -> list[int]:
+    return [d for d, ends in enumerate(box) if is_long(ends)]
+
+
+def _is_alike(box: Box, extents: Sequence[int]) -> bool:
+    own = [nominal_extent(box[d]) for d in _long(box)]
+    return len(own) == len(extents) > 1 and all(
+        abs(a - b) <= b / 8 for a, b in zip(own, extents, strict=True)
+    )
+
+
+def _can_fetch(body: Body) -> bool:
+    stage = body.stage
+    is_plain = stage.is_pure and not stage.is_sink and body.rows == 1
+    is_alike = _is_alike(stage.whole, stage.kernel.extents)
+    return is_plain and is_alike and stage.vector is var(_long(stage.whole)[0])
+
+
+def _planes(buffer: Buffer, at: Sequence[Expr]) -> list[tuple[Expr, ...]]:
+    """The element at a pixel, in each of a buffer's planes. None, if they are not few."""
+    box, long = buffer.box, _long(buffer.box)
+    short = [d for d in range(len(box)) if d not in long]
+    count = extent(box[short[0]]) if short else ZERO + 1
+    if len(short) > 1 or count.op is not Op.CONST:
+        return []
+    if short == [0]:  # Along the dense dimension, Halide sees that a vector's pixels are adjacent.
+        return [(at[0] * count, ZERO, *at[1:])]
+    if not short:
+        return [tuple(at)]
+    [d] = short
+    return [(*at[:d], box[d][0] + k, *at[d:]) for k in range(count.attr * (count.attr <= SHORT))]
+
+
+def _to_next_tile(sink: Body, counts: Sequence[Expr]) -> tuple[Expr, Expr]:
+    across, down = (
+        (sink.box if v.op is Op.VAR else sink.domain)[v.attr] for v in (sink.stage.axes or ())[:2]
+    )
+    is_last = tile_coordinate(0) + 1 >= counts[0]
+    return select(is_last, -across[0], extent(across)), select(is_last, extent(down), 0)
+
+
+def prefetches(
+    bodies: Sequence[Body], users: Mapping[Buffer, Body], counts: Sequence[Expr]
+) -> Iterator[tuple[Body, Buffer, tuple[Expr, ...]]]:
+    """Stages, each with a buffer and the element of it to fetch at each of its points.
+
+    `users` has the first stage to read or write each buffer.
+    """
+    extents, sink = bodies[0].stage.kernel.extents, next(b for b in bodies if b.stage.is_sink)
+    spare = {
+        b: b.stage.work / points(b.stage.tile[d] for d in _long(b.stage.whole))
+        for b in filter(_can_fetch, bodies)
+    }
+    for buffer, user in users.items():
+        size = nominal_volume(buffer.box) * buffer.type.bits / 8
+        if size <= _CACHED or not _is_alike(buffer.box, extents):
+            continue
+        count = len(_planes(buffer, [ZERO] * len(extents)))
+        for plane in range(count):
+            need = _WORK * size / count / nominal_volume(buffer.box[d] for d in _long(buffer.box))
+            body = max((b for b in spare if b is not user), key=spare.__getitem__, default=None)
+            if body is None or spare[body] < need:
+                continue
+            spare[body] -= need
+            x, y, *rest = map(var, _long(body.stage.whole))
+            if _is_alike(user.stage.whole, extents) and not user.stage.is_sink:
+                # The rows of the halo above were read for an earlier tile, unlike those below.
+                y += user.box[_long(user.stage.whole)[1]][1] - body.box[y.attr][1]
+            if bodies.index(body) > bodies.index(user):
+                across, down = _to_next_tile(sink, counts)
+                x, y = x + across, y + down
+            yield body, buffer, _planes(buffer, (x, y, *rest))[plane]
