@@ -66,6 +66,32 @@ def test_vectorised_library_functions_match_numpy_to_the_ends_of_their_range():
     np.testing.assert_allclose(phg.jit(special.erf)(wide), special.erf(wide), atol=1e-14)
 
 
+TRIGONOMETRY = [
+    np.sin, np.cos, np.tan, np.arcsin, np.arccos, np.arctan,
+    np.sinh, np.cosh, np.arcsinh, np.arccosh, np.arctanh,
+]  # fmt: skip
+
+
+def test_float32_trigonometry_matches_float64_for_any_bits():
+    sizes = [np.nan, np.inf, 0, 1, 1 - 6e-8, 1 + 1e-7, 3e38, *(np.arange(50) * np.pi / 2)]
+    anything = rng.integers(1 << 23, 255 << 23, 20000, np.int32).view(np.float32)
+    x = np.concatenate([sizes, np.linspace(0, 4, 4001), anything]).astype(np.float32)
+    x = np.concatenate([x, -x])
+    x = x[~((abs(x) > 89) & (abs(x) < 89.5))]  # Our exp overflows at 2.4e38, not 3.4e38.
+    found = phg.jit(lambda x: [f(x) for f in TRIGONOMETRY])(x)
+    for f, ours in zip(TRIGONOMETRY, found, strict=True):
+        tolerance = 1e-5 if f in (np.sinh, np.cosh) else 6e-7  # as for exp
+        with np.errstate(all="ignore"):
+            wanted = np.float32(f(np.float64(x)))
+        np.testing.assert_allclose(ours, wanted, rtol=tolerance, err_msg=f.__name__)
+
+
+def test_float32_atan2_has_every_quadrant_zero_and_infinity():
+    sizes = np.array([np.nan, np.inf, 0, 1e-15, 1e15, *rng.random(60) * 3], np.float32)
+    y, x = np.meshgrid(*[np.concatenate([sizes, -sizes])] * 2)
+    np.testing.assert_allclose(phg.jit(np.arctan2)(y, x), np.arctan2(y, x, dtype=float), rtol=6e-7)
+
+
 def test_tuning_keeps_the_results_and_stores_its_winner(monkeypatch, tmp_path):
     monkeypatch.setenv("PYHALGRAD_CACHE_DIR", str(tmp_path))
     times = iter([1.0, 0.5, *[2.0] * 20])

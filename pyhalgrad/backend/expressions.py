@@ -13,6 +13,7 @@ from ..ir.types import BOOL, F32, I32, LIBRARY, Op
 from ..ir.walk import postorder
 from . import maths
 from .constants import as_expr, constant, halide_type
+from .trigonometry import IN_VECTORS
 
 
 def pick(position: Any, options: Sequence[hl.Expr], is_index: bool = False) -> hl.Expr:
@@ -119,6 +120,8 @@ class Translator:
             args[2] = hl.likely(args[2])
         # A GPU has a maths library of its own, which needs none of the repairs above.
         is_native = self.on_gpu and e.op in LIBRARY - {Op.ERF}
+        if e.op in IN_VECTORS and e.type == F32 and not (is_native or e.is_uniform):
+            return IN_VECTORS[e.op](*args)
         return (getattr(hl, e.op) if is_native else _FUNCTIONS[e.op])(*args)
 
 

@@ -12,8 +12,12 @@ from ..ir.types import F64, I32, LIBRARY, ROUNDINGS, Op
 from ..ir.walk import is_gather, nodes
 
 STORE = 4  # to a tile's own storage
-_VECTOR_OPS = {Op.DIV: 5, Op.MOD: 8, Op.SQRT: 6, Op.EXP: 15, Op.LOG: 22, Op.POW: 50, Op.ERF: 30}
-_LIBRARY_CALL = 40
+_VECTOR_OPS = {
+    Op.DIV: 5, Op.MOD: 8, Op.SQRT: 6, Op.EXP: 15, Op.LOG: 22, Op.POW: 50, Op.ERF: 30,
+    Op.SIN: 60, Op.COS: 60, Op.TAN: 70, Op.ATAN: 30, Op.ATAN2: 35, Op.ASIN: 45, Op.ACOS: 45,
+    Op.SINH: 35, Op.COSH: 25, Op.TANH: 35, Op.ASINH: 45, Op.ACOSH: 60, Op.ATANH: 40,
+}  # fmt: skip
+_LIBRARY_CALL = 40  # for each lane of a float64 function
 _PLANES = 8
 _TALL = 5  # taps
 
@@ -47,7 +51,7 @@ def operation(e: Expr, lanes: int) -> float:
     if e.type == I32 and not e.mask & MEMORY:
         return 0.25  # Index arithmetic is mostly scalar, and mostly hoisted.
     is_call = e.op in LIBRARY - ROUNDINGS and e.op is not Op.SQRT
-    if is_call and (e.type == F64 or e.op not in _VECTOR_OPS):
+    if is_call and e.type == F64:
         return _LIBRARY_CALL * lanes
     return _VECTOR_OPS.get(e.op, 1) * (2 if e.type.bits == 64 else 1)
 
