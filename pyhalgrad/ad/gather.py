@@ -8,7 +8,7 @@ from ..ir.bounds import Intervals, ranges_of
 from ..ir.expr import DOMAIN_VARS, TRUE, ZERO, Expr, const, free_variables, rvar, var
 from ..ir.func import Box, Range, Write, extent, fold
 from ..ir.indexing import is_affine
-from ..ir.nominal import nominal_extent
+from ..ir.nominal import is_long, nominal_extent
 from ..ir.prove import is_at_most
 from ..ir.simplify import all_of, clamp, eq, select, total, within
 from ..ir.types import Op
@@ -120,23 +120,27 @@ def _gathered(
 
     # Where a solution may leave the term's box, the value is 0 and its reads stay inside.
     bounds = Intervals(ranges_of(box) | s.loops)
-    tests, clamped = [], {}
+    tests, clamped, held = [], {}, {}
+    is_over_image = any(map(is_long, s.loops.values()))
     for v, (low, high) in ranges.items():
         least, most = bounds(s.originals[v])
-        clamped[v] = v
         if v in s.loops and s.originals[v] is v:
             continue
         # Both ends or neither, so that the taps of a stencil share one padded Func.
         if least is None or most is None or not (is_at_most(low, least) and is_at_most(most, high)):
-            tests.append(within(v, low, high))
-            clamped[v] = clamp(v, low, high)
-    clamped = {v: new for v, new in clamped.items() if new is not v}
+            if is_over_image and not s.originals[v].mask & DOMAIN_VARS:
+                # A weight's place is tested once, and not for each pixel that it sums.
+                s.guards.append(within(s.originals[v], low, high))
+                held[v] = clamp(v, low, high)
+            else:
+                tests.append(within(v, low, high))
+                clamped[v] = clamp(v, low, high)
     solved = substitution(s.originals)
-    value = solved(_padded(name, term.value, all_of(tests), clamped))
+    value = solved(substitute(_padded(name, term.value, all_of(tests), clamped), held))
 
     index = [var(d) for d in range(len(box))]
     for d in unsolved:
-        position = substitute(term.index[d], clamped)
+        position = substitute(term.index[d], clamped | held)
         if is_gather(position) and None not in Intervals({})(position):
             position = outline(f"{name}_index", position)
         position = solved(position)

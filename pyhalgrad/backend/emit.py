@@ -73,9 +73,9 @@ class Emitter(Scope):
             inside = [rest.pop(0)]
             f.unroll(inside[0])
         f.split(v, self.outer, self.lane, nest.width, hl.TailStrategy.ShiftInwards)
-        if nest.rows > 1:
-            inside = [hl.Var("row")]
-            f.split(rest[0], rest[0], inside[0], nest.rows, hl.TailStrategy.ShiftInwards)
+        if nest.block.size > 1:
+            inside, across = [hl.Var("neighbour")], self.vars[nest.block.dimension]
+            f.split(across, across, inside[0], nest.block.size, hl.TailStrategy.ShiftInwards)
             f.unroll(inside[0])
         if nest.in_strips:
             rest.insert(1, hl.Var("strip"))
@@ -117,6 +117,13 @@ class Emitter(Scope):
         if level is self.outer and nest.vector is not None:
             v = self.vars[nest.vector.attr]
             inner.bound_extent(v, nest.width).vectorize(v).store_in(hl.MemoryType.Register)
+
+    def unroll_block(self, nest: Nest, total: hl.Func) -> list[hl.Var]:
+        """The variable, if any, along which a sum holds neighbours in registers."""
+        block = [self.vars[nest.block.dimension]] * (nest.block.size > 1)
+        for v in block:
+            total.bound_extent(v, nest.block.size).unroll(v).update().unroll(v)
+        return block
 
     def combine(
         self, f: hl.Func, at: tuple[Any, ...], op: Op | None, values: Sequence[hl.Expr]
@@ -166,7 +173,8 @@ class Emitter(Scope):
         update = total.update().never_partition_all()
         if level is self.outer and nest.vector is not None:
             v = self.vars[nest.vector.attr]
-            update.reorder(v, *r).vectorize(v)
+            block = self.unroll_block(nest, total)
+            update.reorder(v, *block, *r).vectorize(v)
         if (
             terms is write
             and extent(box[0]).op is Op.CONST
@@ -185,6 +193,9 @@ class Emitter(Scope):
         position = hl.min(hl.likely(start), last - width + 1) + self.lane
         others = iter(r[1:])
         names = {rvar(d): position if d == v.attr else next(others) for d in range(len(box))}
+        if nest.block.size > 1:  # The last block repeats the last point.
+            d = nest.block.dimension
+            names[var(d)] = hl.min(self.vars[d], self.translator(nest)(nest.box[d][1]))
         translate = self.translator(nest, names)
         assert nest.op is not None
         blanks = [translate(identity(nest.op, value.type)) for value in nest.values]
@@ -202,12 +213,17 @@ class Emitter(Scope):
         self.combine(
             total, at, nest.op, [element(lanes[(lane.x, *at)], count, k) for k in range(count)]
         )
-        self.finish(f, nest, [element(total[at], count, k) for k in range(count)])
+        stage = self.finish(f, nest, [element(total[at], count, k) for k in range(count)])
         level = at[0] if at else hl.Var.outermost()
-        for inner in (lanes, total):
-            inner.compute_at(f, level)
+        total.compute_at(f, level)
+        if block := self.unroll_block(nest, lanes):
+            level = hl.Var("block")
+            stage.split(block[0], level, block[0], nest.block.size, hl.TailStrategy.GuardWithIf)
+            stage.reorder(block[0], level, *(v for v in at if v is not block[0]))
+            total.compute_at(f, block[0])
+        lanes.compute_at(f, level)
         lanes.bound(self.lane, 0, width).vectorize(self.lane).store_in(hl.MemoryType.Register)
-        lanes.update().reorder(self.lane, *r).vectorize(self.lane).never_partition(r[1:])
+        lanes.update().reorder(self.lane, *block, *r).vectorize(self.lane).never_partition(r[1:])
 
     def values(self, f: hl.Func, nest: Nest) -> list[hl.Expr]:
         if nest.width > 1 and (nest.lanes or nest.layout or nest.vector is var(nest.order[0])):

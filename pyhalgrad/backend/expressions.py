@@ -106,6 +106,9 @@ class Translator:
             return args[0] + args[1] - both * (2 if e.op is Op.XOR else 1)
         if e.op is Op.PROMISE:
             return (hl.unsafe_promise_clamped if self.has_no_conditions else hl.clamp)(*args)
+        if e.op is Op.SCRUB and e.args[1].op is Op.MUL and e.args[1].args[0] is e.args[0]:
+            # With the slope cleared instead, the product can fuse with a sum.
+            return args[0] * maths.scrub(args[0], self.done[e.args[1].args[1]])
         if e.op is Op.REINTERPRET:
             return hl.reinterpret(halide_type(e.type), args[0])
         if e.op is Op.DIV and e.type == F32 and e.args[0].equals(1) and not e.is_uniform:

@@ -22,23 +22,20 @@ def values_of(scope: Scope, f: hl.Func, nest: Nest) -> list[hl.Expr]:
     assert nest.vector is not None
     at = tuple(scope.vars[: len(nest.box)]) if nest.lanes else scope.place(nest)
     along = var(0) if nest.lanes else nest.vector
+    size = nest.block.size
     shared = [read for read in _shared_reads(nest.values) if read.mask & along.mask]
-    if nest.rows > 1:
-        loaded = _columns(scope, f, nest)
-    elif shared:
-        loads = hl.Func(f"{f.name()}_loads")
-        found = _hold(loads, at, map(scope.translator(nest), shared))
-        loaded = dict(zip(shared, found, strict=True))
-    elif nest.lanes or (nest.layout and len(nest.values) > 1):
-        loaded = {}
-    else:
+    shared = [read for read in shared if size == 1]
+    loaded = _columns(scope, f, nest) if size > 1 else {}
+    inner = [hl.Func(f"{f.name()}_loads")] * bool(shared)
+    for loads in inner:
+        loaded |= zip(shared, _hold(loads, at, map(scope.translator(nest), shared)), strict=True)
+    if not (shared or size > 1 or nest.lanes or (nest.layout and len(nest.values) > 1)):
         return list(map(scope.translator(nest), nest.values))
     pixel = hl.Func(f"{f.name()}_pixel")
     values = _hold(pixel, at, map(scope.translator(nest, loaded), nest.values))
-    inner = [loads] if shared and nest.rows == 1 else []
     if not nest.lanes:
         for holder in (pixel, *inner):
-            _in_vectors(scope, holder, f, nest, nest.rows)
+            _in_vectors(scope, holder, f, nest, size)
         return values
     # A few packs are computed one by one, and then transposed as `f` reads them.
     x = scope.vars[nest.vector.attr]
@@ -63,16 +60,17 @@ def _hold(holder: hl.Func, at: tuple[hl.Var, ...], values: Iterable[hl.Expr]) ->
 
 def _in_vectors(scope: Scope, holder: hl.Func, f: hl.Func, nest: Nest, rows: int) -> None:
     assert nest.vector is not None
-    x = scope.vars[nest.vector.attr]
-    holder.compute_at(f, scope.outer).never_partition_all().bound_extent(x, nest.width).vectorize(x)
-    if rows > 1:
-        y = scope.place(nest)[1]
-        holder.bound_extent(y, rows).unroll(y)
+    holder.compute_at(f, scope.outer).never_partition_all()
+    for d, v in enumerate(scope.vars[: len(nest.box)]):
+        if d == nest.vector.attr:
+            holder.bound_extent(v, nest.width).vectorize(v)
+        else:
+            holder.bound_extent(v, rows if d == nest.block.dimension else 1).unroll(v)
 
 
 def _columns(scope: Scope, f: hl.Func, nest: Nest) -> dict[Expr, hl.Expr]:
     """Each of a tall stencil's taps, from a column that is loaded once for all of its rows."""
-    down, at = var(nest.order[1]), scope.place(nest)
+    down, at = var(nest.block.dimension), scope.place(nest)
     columns: dict[Expr, dict[int, Expr]] = {}
     for read in reads_in(nest.values):
         moving = [i.form for i in read.args if i.mask & down.mask]
@@ -81,10 +79,12 @@ def _columns(scope: Scope, f: hl.Func, nest: Nest) -> dict[Expr, hl.Expr]:
             columns.setdefault(substitute(read, {down: down - shift}), {})[shift] = read
     loaded: dict[Expr, hl.Expr] = {}
     for i, (column, taps) in enumerate(columns.items()):
-        rows = nest.rows + max(taps) - min(taps)
-        if rows < nest.rows * len(taps) and column.mask & var(nest.order[0]).mask:
+        rows = nest.block.size + max(taps) - min(taps)
+        if rows < nest.block.size * len(taps) and column.mask & var(nest.order[0]).mask:
             holder = hl.Func(f"{f.name()}_column{i}")
             _hold(holder, at, [scope.translator(nest)(column)])
             _in_vectors(scope, holder, f, nest, rows)
-            loaded |= {read: holder[(at[0], at[1] + k, *at[2:])] for k, read in taps.items()}
+            y = scope.vars[down.attr]
+            for k, read in taps.items():
+                loaded[read] = holder[tuple(v + k if v is y else v for v in at)]
     return loaded

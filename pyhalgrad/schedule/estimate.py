@@ -17,6 +17,7 @@ from .margins import margins
 from .packs import BY_PIXEL, PACKED, is_pack
 from .scatters import is_wide, lane_of, row_of
 from .sizes import DriverIntervals, demand
+from .split import SHORT
 from .stages import Kernel, Result, Span, Stage
 
 # Halide's compile time grows faster than linearly, so neither stages nor kernels may grow large.
@@ -86,6 +87,8 @@ class Estimator:
         inner = self.long[f][0] if self.long[f] else 0
         cost = costs.load(index, v, inner, self.machine.lanes, stage.can_align or self.machine.gpu)
         cost *= 6 if f.attr is PACKED and cost < 2 * self.machine.lanes else 1  # to transpose it
+        if f.is_input and inner and 1 <= cost < 2 * self.machine.lanes and not self.machine.gpu:
+            cost *= 2.5 if nominal_volume(f.domain[:inner]) <= SHORT else 8  # to part its channels
         return min(3 + cost, 10) if self.machine.gpu else cost  # Each thread finds its own address.
 
     def _steps(self, stage: Stage, index: Sequence[Expr] | None = None) -> float:

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from ..ir.bounds import hull
-from ..ir.expr import ONE, VARYING, ZERO, Expr, var
+from ..ir.expr import DOMAIN_VARS, ONE, VARYING, ZERO, Expr, var
 from ..ir.func import Box, Func, Kind, array, box_of, extent
-from ..ir.nominal import is_long, nominal_volume
+from ..ir.nominal import is_long, nominal_extent, nominal_volume
 from ..ir.types import F64, I32, Op, Type
 from ..ir.walk import nodes, reads_of
 from .costs import Machine, arithmetic, operation, period_of, rows_shared
@@ -14,12 +14,13 @@ from .edges import folds_in_place
 from .folds import volume
 from .nests import Anonymiser, Storage, nest_of, row_lengths, storage_order
 from .packs import BY_PIXEL, PACK, PACKED, is_pack
-from .plan import Buffer, Code, Input, Step
+from .plan import Block, Buffer, Code, Input, Step
 from .prefetch import prefetches
 from .stages import Kernel, Stage
 from .tiles import Body, choose_tile, piece, propagate, tile_counts
 
 _ROWS = 4
+_SUMS = 12  # vectors that can add up in registers
 _FOLLOWED = 8  # loads for a pixel that the processor's prefetcher can follow once they are unrolled
 
 
@@ -53,10 +54,11 @@ def lower(
 
 def _body(stage: Stage, machine: Machine) -> Body:
     funcs = stage.expanded
-    shape = _vector_shape(stage, funcs, machine)
+    width, period = _vector_shape(stage, funcs, machine)
     if machine.gpu:
-        return Body(stage, funcs, *shape, 1, False)
-    return Body(stage, funcs, *shape, _rows(stage, funcs), folds_in_place(stage), _lanes(stage))
+        return Body(stage, funcs, width, period, Block(), False)
+    width, block = _block(stage, width, machine) if period == 1 else (width, Block())
+    return Body(stage, funcs, width, period, block, folds_in_place(stage), _lanes(stage))
 
 
 def _lanes(stage: Stage) -> int:
@@ -67,12 +69,37 @@ def _lanes(stage: Stage) -> int:
     return min((extent(f.domain[0]).attr for f in given), default=PACK)
 
 
-def _rows(stage: Stage, funcs: Sequence[Func]) -> int:
-    """Rows that are computed together load the taps that they have in common only once."""
-    f = stage.lead
-    is_plain = f.kind is Kind.MAP and not stage.is_sink and stage.vector is var(0) and f.rank > 1
-    is_tall = is_plain and not is_pack(f) and len(funcs) == 1 and rows_shared(reads_of(funcs[0]))
-    return _ROWS if is_tall and is_long(stage.whole[1]) else 1
+def _block(stage: Stage, width: int, machine: Machine) -> tuple[int, Block]:
+    """The width of its vectors, and the neighbours that load what they have in common only once."""
+    f, v, count = stage.lead, stage.vector, len(stage.funcs)
+    if v is None or not stage.is_pure or is_pack(f) or stage.result or width % machine.lanes:
+        return width, Block()
+    is_rows = f.kind is Kind.MAP and not stage.is_sink and v is var(0) and f.rank > 1
+    if is_rows and count == 1 and rows_shared(stage.reads) and is_long(stage.whole[1]):
+        return width, Block(1, _ROWS)
+    is_sum = v.op is Op.RVAR
+    if stage.is_sink != is_sum or count > _SUMS // 2:
+        return width, Block()
+    # A filter bank's outputs all load the same pixels, and so do the gradients of a filter's taps.
+    loads = [read for read in stage.reads if read.mask & v.mask]
+    if f.kind is Kind.FOLD:
+        loads = [read for read in loads if read.mask & DOMAIN_VARS]
+    shared = {
+        d: sum(not read.mask & var(d).mask for read in loads)
+        for d, ends in enumerate(stage.whole[: f.rank - is_sum])
+        if not is_long(ends) and nominal_extent(ends) > 2
+    }
+    d = max(shared, key=shared.__getitem__, default=None)
+    steps = arithmetic((e for g in stage.expanded for e in g.exprs), machine.lanes)
+    if d is None or 3 * shared[d] < len(loads) or steps > 8 * len(loads) or not loads:
+        return width, Block()
+    length, most = extent(stage.whole[d]), min(_SUMS // count, 6 if is_sum else 4)
+    size = min(most, 3 if is_sum else 4)  # Filters mostly have 3, 5 or 9 taps.
+    if length.op is Op.CONST:
+        size = math.ceil(length.attr / math.ceil(length.attr / most))
+    if f.kind is Kind.MAP and len(loads) < 8:
+        return width, Block()
+    return machine.lanes * (2 if 2 * size * count <= _SUMS else 1), Block(d, size)
 
 
 def _vector_shape(stage: Stage, funcs: Sequence[Func], machine: Machine) -> tuple[int, int]:
@@ -97,7 +124,10 @@ def _vector_shape(stage: Stage, funcs: Sequence[Func], machine: Machine) -> tupl
     period = math.lcm(*periods) if stage.can_align and v.op is Op.VAR else 1
     if 1 < period <= 4:
         return width * period, period  # Halide gives each phase a vector of its own.
-    is_light = arithmetic((e for f in funcs for e in f.exprs), machine.lanes) < 3 + 4 * len(funcs)
+    work = arithmetic((e for f in funcs for e in f.exprs), machine.lanes)
+    is_light = work < 3 + 4 * len(funcs)
+    taps = [read for read in stage.reads if read.mask & VARYING and not read.mask & v.mask]
+    is_light |= work <= 2.5 * len(taps)  # A wider vector loads each of them less often.
     if stage.lead.kind is Kind.FOLD and stage.is_pure and is_light:
         width *= 4 if len(funcs) <= 2 else 2 if len(funcs) <= 5 else 1  # to hide the adds' latency
     elif stage.lead.kind is Kind.MAP and stage.result is None and len(funcs) == 1:

@@ -167,7 +167,7 @@ def nest_of(
         stage.vector,
         body.width,
         None if row is None else anonymous.param(row // 16) * 16,
-        body.rows,
+        body.block,
         _pack(body),
         body.lanes,
         _fills_gpu(body) if machine.gpu else _walks_columns(body),

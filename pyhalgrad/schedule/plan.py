@@ -29,6 +29,13 @@ class Update(NamedTuple):
     writes: tuple[Write, ...]
 
 
+class Block(NamedTuple):
+    """Neighbours along one dimension that are computed together, because they share loads."""
+
+    dimension: int = 0
+    size: int = 1
+
+
 class Nest(NamedTuple):
     """One stage of a kernel. It reads arrays whose attr is ("buffer", i) or ("stage", i, k)."""
 
@@ -42,7 +49,7 @@ class Nest(NamedTuple):
     vector: Expr | None
     width: int  # of a vector, in elements; the box is at least this long
     row: Expr | None  # the room for each row, in a tile's own storage
-    rows: int  # that are computed together, along the second dimension in storage
+    block: Block
     pack: int  # the extent of the innermost dimension in storage, if that is a pack; or else 0
     lanes: int  # if it works out `width` pixels one by one, its vectors' along dimension 0
     in_strips: bool  # its loops go down narrow strips rather than along whole rows

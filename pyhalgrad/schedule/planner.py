@@ -17,7 +17,7 @@ from .lower import lower
 from .place import place
 from .plan import Plan
 from .scatters import pack_scatters, prepare_scatters
-from .share import clamp_gathers, inline_trivial, share_work
+from .share import clamp_gathers, deinterleave_inputs, inline_trivial, share_work
 from .sizes import split_off_sizes
 from .split import SHORT, split_channels
 from .stages import Kernel, Result
@@ -64,6 +64,7 @@ def _placed(program: Program, machine: Machine) -> _Placed:
         parts = _tidied(prepare_scatters(boxed(), machine.lanes))
     parts = _tidied(share_work(parts, machine.lanes))
     parts = clamp_gathers(boxed())
+    parts = parts if machine.gpu else deinterleave_inputs(boxed())
     parts, tasks = (prepare_gpu_folds(boxed()), {}) if machine.gpu else prepare_folds(boxed())
     remaining = iter(parts)
     results = [r._replace(parts=tuple(next(remaining) for _ in r.parts)) for r in results]

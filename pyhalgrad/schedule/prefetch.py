@@ -32,7 +32,7 @@ def _is_alike(box: Box, extents: Sequence[int]) -> bool:
 
 def _can_fetch(body: Body) -> bool:
     stage = body.stage
-    is_plain = stage.is_pure and not stage.is_sink and body.rows == 1
+    is_plain = stage.is_pure and not stage.is_sink and body.block.size == 1
     is_alike = _is_alike(stage.whole, stage.kernel.extents)
     return is_plain and is_alike and stage.vector is var(_long(stage.whole)[0])
 

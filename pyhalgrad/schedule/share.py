@@ -1,11 +1,13 @@
 """Decide which expressions are Funcs, so that placement can choose where each is computed."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from ..ir.bounds import Intervals, as_clamp, ranges_of
-from ..ir.expr import MEMORY, PURE_VARS, STATE, VARS, Expr
-from ..ir.func import PINNED, Box, Func, Kind, Write, state
+from ..ir.expr import MEMORY, PURE_VARS, STATE, VARS, Expr, variables
+from ..ir.func import PINNED, Box, Func, Kind, Write, define, state
 from ..ir.indexing import is_affine, is_view, unwrapped
+from ..ir.nominal import is_long, nominal_volume
 from ..ir.simplify import clamp, rebuild
 from ..ir.types import BOOL, Op
 from ..ir.walk import (
@@ -14,6 +16,7 @@ from ..ir.walk import (
     funcs,
     inlined,
     is_gather,
+    is_steered,
     loop_order,
     nodes,
     outline,
@@ -28,6 +31,7 @@ _UNBOUNDED = {Op.CAST, Op.AND, Op.OR, Op.XOR, Op.SHIFT_LEFT, Op.SHIFT_RIGHT}
 _WORTH_SHARING = 8
 _WORTH_HOISTING = 12
 _WORTH_A_VECTOR = 3
+_WORTH_PARTING = 4  # reads of each element
 _DEEPEST = 60  # for a scalar expression that every reader repeats
 
 
@@ -102,6 +106,34 @@ def clamp_gathers(outputs: Sequence[tuple[Func, Box]]) -> list[Func]:
     for f in funcs(f for f, _ in outputs):
         done[f] = _with_clamps(f, DriverIntervals(ranges_of(boxes.get(f, ()), f.domain)), done)
     return [done[f] for f, _ in outputs]
+
+
+def deinterleave_inputs(outputs: Sequence[tuple[Func, Box]]) -> list[Func]:
+    """Where each pixel is read many times, let placement choose to part the channels only once."""
+    boxes = demand(outputs)
+    visits: Counter[Func] = Counter()
+    for f in funcs(boxes):
+        loops = [ends for d, ends in enumerate(boxes[f]) if f.is_pure(d)]
+        for read in reads_of(f):
+            is_plain = not any(map(is_steered, read.args))
+            if read.func.kind is Kind.INPUT and is_plain and not is_pack(f) and not is_view(f):
+                visits[read.func] += nominal_volume([*loops, *f.domain])
+    chosen = {
+        f
+        for f, count in visits.items()
+        if f.rank > 1 and not is_long(f.domain[0]) and is_long(f.domain[1])
+        and count >= _WORTH_PARTING * nominal_volume(f.domain)
+    }
+
+    def on_read(f: Func, _: int, index: tuple[Expr, ...]) -> Expr | None:
+        if f not in chosen or any(map(is_steered, index)):
+            return None
+        if index[0].op is Op.CONST:
+            plane = f[(index[0], *variables(f.rank - 1))]
+            return define(f"{f.name}.{index[0].attr}", f.rank - 1, plane)[index[1:]]
+        return define(f.name, f.rank, f.here)[index]
+
+    return list(map(Transformer(on_read=on_read).func, (f for f, _ in outputs)))
 
 
 def share_work(outputs: Sequence[Func], lanes: int) -> list[Func]:

@@ -13,6 +13,7 @@ from ..ir.simplify import clamp, maximum, minimum, select, within
 from ..ir.types import I32, Op
 from ..ir.walk import Rewriter, reads_of
 from .costs import Machine
+from .plan import Block
 from .sizes import DriverIntervals
 from .stages import Kernel, Stage
 
@@ -32,7 +33,7 @@ class Body:
     funcs: list[Func]
     width: int
     period: int  # its box starts and ends on multiples of this, along the vector
-    rows: int  # how many it computes together; its box has at least so many
+    block: Block
     in_place: bool  # it folds margins within the stages that it reads
     lanes: int = 0  # of the packs that it loads, if it runs pixel by pixel
     whole: Box = ()
@@ -121,10 +122,11 @@ def _size(body: Body, box: Box, domain: Box, is_whole: bool) -> None:
         sides = [(low, maximum(high, low)) for low, high in sides]
     if v is not None and v.op is Op.VAR and (body.width > 1 or body.period > 1):
         sides[v.attr] = _fitted(body, sides[v.attr], None if is_whole else body.whole[v.attr])
-    if body.rows > 1:
-        low, high = sides[1]
-        low = low if is_whole else minimum(low, body.whole[1][1] - body.rows + 1)
-        sides[1] = low, maximum(high, low + body.rows - 1)
+    d, size = body.block
+    if size > 1 and not stage.is_sink:
+        low, high = sides[d]
+        low = low if is_whole else minimum(low, body.whole[d][1] - size + 1)
+        sides[d] = low, maximum(high, low + size - 1)
     clamps = {d: margin for d, margin in stage.margins.items() if margin.is_clamp}
     if not clamps:
         for f in body.funcs:
