@@ -200,6 +200,25 @@ class RandomPipeline:
         kinds = ["add"] * 4 + ["subtract", "max", "min", "product", "recur", "overwrite"]
         return self.combine(self.start(), self.at(x, y), value + 0 * r.x, *kinds)
 
+    def weighted(self):
+        """A window whose weights depend on the pixels, and may be the same from either end."""
+        f, n, table = self.source(), self.pick(2, 2, self.count), hl.Func()
+        r = hl.RDom([(-n, 2 * n + self.pick(1, 1, 0)), (-1, 3)])
+        table[x] = self.gain * self.pick(x * x, hl.f32(x) ** 2, hl.abs(x), x) / 4
+        value = f[self.at(x + r.x, y + r.y)]
+        gap = value - self.pick(f, f, self.source())[self.at(x, y)]
+        weight = hl.exp(-self.pick(gap * gap, (gap / 2) ** 2, gap * value) * self.gain - table[r.x])
+        return self.define(hl.sum(weight * value) / (1 + hl.sum(weight)))
+
+    def bank(self):
+        """Several filters of one image, each with its own taps, and then a mixture of them."""
+        z, f, filters = hl.Var("z"), self.source(), hl.Func().compute_root()
+        r = self.pick(self.window(), hl.RDom([(-1, 3), (-1, 3)]))
+        tap = self.taps[(r.x + 2 * r.y + z) % TAPS]
+        filters[(x, y, z, *self.rest)] = hl.sum(tap * f[self.at(x + r.x, y + r.y)]) / 4
+        k = hl.RDom([(0, self.pick(5, 8, self.count + 1))])
+        return self.define(hl.sum(hl.sin(filters[(x, y, k.x, *self.rest)] + k.x)) / 4)
+
     def statistic(self):
         """A mean or an extreme of a row, a column or the whole image."""
         r, rows = hl.RDom([(0, self.width), (0, self.height)]), hl.RDom([(0, self.height)])
@@ -292,5 +311,5 @@ STAGES = [
     getattr(RandomPipeline, name)
     for name in ["pointwise", "reduction", "scan", "scatter"] * 2
     + ["stencil", "boundary", "interpolate", "reduction", "statistic", "splat", "in_place"]
-    + ["sweep", "tuples", "argmax"]
+    + ["sweep", "tuples", "argmax", "weighted", "bank"]
 ]

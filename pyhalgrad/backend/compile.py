@@ -67,10 +67,13 @@ def compile_kernels(jobs: Mapping[Path, Code], target: Target) -> None:
     count = min(len(jobs), available_cpus(), _MOST_WORKERS)
     # Without -P the script's folder would lead the path, and its modules would shadow others.
     command = [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))]
+    # LLVM's own vectoriser only adds shuffles to the loops that run pixel by pixel.
+    options = ["-slp-threshold=10000"]
+    if target.name.startswith("x86") and not target.device:
+        options.append("-pre-RA-sched=list-ilp")  # It interleaves long chains, such as exp's.
     environment = os.environ | {
         "PYTHONPATH": str(Path(hl.__file__).parent.parent),
-        # LLVM's own vectoriser only adds shuffles to the loops that run pixel by pixel.
-        "HL_LLVM_ARGS": "-slp-threshold=10000",
+        "HL_LLVM_ARGS": " ".join(options),
     }
     pipes: dict[str, Any] = {
         "stdin": subprocess.PIPE,

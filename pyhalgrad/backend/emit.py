@@ -12,7 +12,7 @@ from ..schedule.plan import Code, Nest, Update
 from .constants import element, halide_type, unbounded
 from .expressions import pick
 from .prefetch import with_prefetches
-from .registers import values_of
+from .registers import terms_of, values_of
 from .scope import Scope
 
 _UNROLLED_STEPS = 12
@@ -164,7 +164,9 @@ class Emitter(Scope):
         total[at] = tuple(
             hl.cast(self.accumulator_type(nest, v), translate(v)) for v in nest.values
         )
-        self.combine(total, at, nest.op, [_using(translate(v), r) for v in terms.values])
+        is_vector = nest.width > 1 and nest.vector is not None
+        added = terms_of(self, f, total, nest, r) if is_vector else map(translate, terms.values)
+        self.combine(total, at, nest.op, [_using(value, r) for value in added])
         self.finish(
             f, nest, [element(total[at], len(nest.values), k) for k in range(len(nest.values))]
         )

@@ -1,75 +1,141 @@
-"""A map's values for one step of its innermost loop, held in registers.
+"""What a stage's values have in common, held in registers for one step of its innermost loop.
 
-LLVM finds what values have in common only if all are computed before any is stored, and only if
-their loads are the very same: Halide would write one address in several ways.
+Halide simplifies each value by itself, after which LLVM often cannot see that two addresses or two
+exponentials are the same. And LLVM shares nothing across a store.
 """
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import halide as hl
 
-from ..ir.expr import Expr, var
-from ..ir.walk import reads_in, substitute
+from ..ir.expr import Expr, rvar, var
+from ..ir.types import F32, Op
+from ..ir.walk import nodes, reads_in, substitute
+from ..schedule.costs import arithmetic, operation
 from ..schedule.packs import PACK
 from ..schedule.plan import Nest
 from .constants import element
 from .scope import Scope
 
+_LAYERS = 6  # each is a Func more to compile
+_WORTH_HOLDING = 12  # operations
+_WORTH_A_LOOP = 4
+
+
+def _layers(values: Sequence[Expr], along: Expr, with_loads: bool) -> list[list[Expr]]:
+    """The loads and the costly nodes that several values use, each after those that it needs."""
+    everything, users = nodes(values), dict[Expr, int]()
+    for k, value in enumerate(values):
+        users[value] = users.get(value, 0) | 1 << k
+    parting = {value for k, value in enumerate(values) if users[value] != 1 << k}
+    for e in reversed(everything):
+        for arg in e.args:
+            users[arg] = users.get(arg, 0) | users[e]
+    parting |= {arg for e in everything for arg in e.args if users[arg] != users[e]}
+    depth: dict[Expr, int] = {}
+    cost: dict[Expr, float] = {}  # beyond what is held
+    layers: list[list[Expr]] = [[] for _ in range(_LAYERS)]
+    for e in everything:
+        depth[e] = max((depth[arg] for arg in e.args), default=0)
+        cost[e] = operation(e, 1) + sum(cost[arg] for arg in set(e.args))
+        is_load = with_loads and e.op is Op.READ and users[e].bit_count() > 1
+        is_costly = e in parting and e.type.is_float and cost[e] >= _WORTH_HOLDING
+        if (is_load or is_costly) and e.mask & along.mask and depth[e] < _LAYERS:
+            layers[depth[e]].append(e)
+            depth[e], cost[e] = depth[e] + 1, 0
+    return list(filter(None, layers))
+
+
+def _hold(holder: hl.Func, at: Sequence[hl.Var], values: Iterable[hl.Expr]) -> list[hl.Expr]:
+    holder[tuple(at)] = held = tuple(values)
+    holder.store_in(hl.MemoryType.Register).never_partition_all()
+    return [element(holder[tuple(at)], len(held), k) for k in range(len(held))]
+
+
+def _in_vectors(scope: Scope, holder: hl.Func, nest: Nest, rows: int) -> hl.Func:
+    assert nest.vector is not None
+    for d, v in enumerate(scope.vars[: len(nest.box)]):
+        if d == nest.vector.attr:
+            holder.bound_extent(v, nest.width).vectorize(v)
+        else:
+            holder.bound_extent(v, rows if d == nest.block.dimension else 1).unroll(v)
+    return holder
+
 
 def values_of(scope: Scope, f: hl.Func, nest: Nest) -> list[hl.Expr]:
-    """`nest.values`, for `f` to be defined by. It must have a loop over vectors."""
+    """A map's values, for `f` to be defined by. It must have a loop over vectors."""
     assert nest.vector is not None
     at = tuple(scope.vars[: len(nest.box)]) if nest.lanes else scope.place(nest)
-    along = var(0) if nest.lanes else nest.vector
     size = nest.block.size
-    shared = [read for read in _shared_reads(nest.values) if read.mask & along.mask]
-    shared = [read for read in shared if size == 1]
-    loaded = _columns(scope, f, nest) if size > 1 else {}
-    inner = [hl.Func(f"{f.name()}_loads")] * bool(shared)
-    for loads in inner:
-        loaded |= zip(shared, _hold(loads, at, map(scope.translator(nest), shared)), strict=True)
-    if not (shared or size > 1 or nest.lanes or (nest.layout and len(nest.values) > 1)):
-        return list(map(scope.translator(nest), nest.values))
+    held = _columns(scope, f, nest) if size > 1 else {}
+    holders = []
+    for i, layer in enumerate(
+        _layers(nest.values, var(0) if nest.lanes else nest.vector, size == 1)
+    ):
+        holders.append(hl.Func(f"{f.name()}_common{i}"))
+        found = _hold(holders[-1], at, map(scope.translator(nest, held), layer))
+        held |= zip(layer, found, strict=True)
+    values = list(map(scope.translator(nest, held), nest.values))
+    if not (held or size > 1 or nest.lanes or (nest.layout and len(values) > 1)):
+        return values
     pixel = hl.Func(f"{f.name()}_pixel")
-    values = _hold(pixel, at, map(scope.translator(nest, loaded), nest.values))
+    values = _hold(pixel, at, values)
     if not nest.lanes:
-        for holder in (pixel, *inner):
-            _in_vectors(scope, holder, f, nest, size)
+        for holder in (pixel, *holders):
+            _in_vectors(scope, holder, nest, size).compute_at(f, scope.outer)
         return values
     # A few packs are computed one by one, and then transposed as `f` reads them.
     x = scope.vars[nest.vector.attr]
     pixel.compute_at(f, scope.outer).bound_extent(x, nest.width).bound_storage(at[0], PACK)
     if nest.width == PACK:
         pixel.unroll(x)
-    for holder in (pixel, *(loads.compute_at(pixel, x) for loads in inner)):
-        holder.never_partition_all().bound(at[0], 0, nest.lanes).vectorize(at[0])
+    for holder in (pixel, *(inner.compute_at(pixel, x) for inner in holders)):
+        holder.bound(at[0], 0, nest.lanes).vectorize(at[0])
     return values
 
 
-def _shared_reads(values: Sequence[Expr]) -> list[Expr]:
-    counts = Counter(read for value in values for read in reads_in([value]))
-    return [read for read, count in counts.items() if count > 1]
+def _exponents(terms: Sequence[Expr], along: Expr) -> list[Expr]:
+    """Those that take some work. With its exponential, that is too long a chain for one loop."""
+    found = (e.args[0] for e in nodes(terms) if e.op is Op.EXP and e.type == F32)
+    moving = (e for e in found if e.mask & along.mask and e.mask & rvar(0).mask)
+    return [e for e in moving if arithmetic([e], 1) >= _WORTH_A_LOOP and not _has_exp(e)]
 
 
-def _hold(holder: hl.Func, at: tuple[hl.Var, ...], values: Iterable[hl.Expr]) -> list[hl.Expr]:
-    holder[at] = held = tuple(values)
-    holder.store_in(hl.MemoryType.Register)
-    return [element(holder[at], len(held), k) for k in range(len(held))]
+def _has_exp(e: Expr) -> bool:
+    return any(n.op is Op.EXP for n in nodes([e]))
 
 
-def _in_vectors(scope: Scope, holder: hl.Func, f: hl.Func, nest: Nest, rows: int) -> None:
+def terms_of(
+    scope: Scope, f: hl.Func, total: hl.Func, nest: Nest, r: Sequence[hl.RVar]
+) -> list[hl.Expr]:
+    """What each step of the reduction `f` adds to `total`, whose innermost serial loop is `r[0]`."""
     assert nest.vector is not None
-    holder.compute_at(f, scope.outer).never_partition_all()
-    for d, v in enumerate(scope.vars[: len(nest.box)]):
-        if d == nest.vector.attr:
-            holder.bound_extent(v, nest.width).vectorize(v)
-        else:
-            holder.bound_extent(v, rows if d == nest.block.dimension else 1).unroll(v)
+    terms, at = nest.updates[0].writes[0].values, scope.place(nest)
+    steps = [hl.Var(f"step{d}") for d in range(len(r))]
+    inside: dict[Expr, Any] = {rvar(d): v for d, v in enumerate(steps)}
+    outside: dict[Expr, Any] = {rvar(d): v for d, v in enumerate(r)}
+
+    def hold(name: str, layer: Sequence[Expr], single: Sequence[hl.Var]) -> hl.Func:
+        holder = hl.Func(f"{f.name()}_{name}")
+        values = list(map(scope.translator(nest, inside), layer))
+        inside.update(zip(layer, _hold(holder, (*at, *steps), values), strict=True))
+        outside.update({e: element(holder[(*at, *r)], len(layer), k) for k, e in enumerate(layer)})
+        for step in single:
+            holder.bound_extent(step, 1)
+        return _in_vectors(scope, holder, nest, nest.block.size)
+
+    if rvar(0) not in nest.long and (exponents := _exponents(terms, nest.vector)):
+        row = hold("exponents", exponents, steps[1:]).store_in(hl.MemoryType.Heap)
+        row.compute_at(*((total, r[1]) if len(r) > 1 else (f, scope.outer))).hoist_storage_root()
+    for i, layer in enumerate(_layers(terms, nest.vector, False)):
+        if fresh := [e for e in layer if e not in inside]:
+            hold(f"common{i}", fresh, steps).compute_at(total, r[0])
+    return list(map(scope.translator(nest, outside), terms))
 
 
 def _columns(scope: Scope, f: hl.Func, nest: Nest) -> dict[Expr, hl.Expr]:
-    """Each of a tall stencil's taps, from a column that is loaded once for all of its rows."""
+    """Each of a block's taps, from a column that is loaded once for all of its points."""
     down, at = var(nest.block.dimension), scope.place(nest)
     columns: dict[Expr, dict[int, Expr]] = {}
     for read in reads_in(nest.values):
@@ -78,13 +144,13 @@ def _columns(scope: Scope, f: hl.Func, nest: Nest) -> dict[Expr, hl.Expr]:
             shift = moving[0][1]
             columns.setdefault(substitute(read, {down: down - shift}), {})[shift] = read
     loaded: dict[Expr, hl.Expr] = {}
+    y = scope.vars[down.attr]
     for i, (column, taps) in enumerate(columns.items()):
         rows = nest.block.size + max(taps) - min(taps)
         if rows < nest.block.size * len(taps) and column.mask & var(nest.order[0]).mask:
             holder = hl.Func(f"{f.name()}_column{i}")
             _hold(holder, at, [scope.translator(nest)(column)])
-            _in_vectors(scope, holder, f, nest, rows)
-            y = scope.vars[down.attr]
+            _in_vectors(scope, holder, nest, rows).compute_at(f, scope.outer)
             for k, read in taps.items():
                 loaded[read] = holder[tuple(v + k if v is y else v for v in at)]
     return loaded

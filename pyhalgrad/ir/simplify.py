@@ -138,12 +138,18 @@ def _logical(op: Op, a: Expr, b: Expr) -> Expr | None:
     return None
 
 
+def _is_masked(e: Expr) -> bool:
+    return e.op is Op.SELECT and e.args[2].equals(0)
+
+
 def _general(op: Op, a: Expr, b: Expr) -> Expr | None:
     if op is Op.ADD or op is Op.SUB:
         if b.equals(0):
             return a
         if a.equals(0) and (op is Op.ADD or a.type.is_float):
             return b if op is Op.ADD else -b
+        if _is_masked(a) and _is_masked(b) and a.args[0] is b.args[0]:
+            return select(a.args[0], apply(op, a.args[1], b.args[1]), 0)
         if b.op is Op.NEG:
             return apply(Op.SUB if op is Op.ADD else Op.ADD, a, b.args[0])
     elif op is Op.MUL:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from .packs import BY_PIXEL, PACKED, is_pack
 from .scatters import is_wide, lane_of, row_of
 from .sizes import DriverIntervals, demand
 from .split import SHORT
-from .stages import Kernel, Result, Span, Stage
+from .stages import Kernel, Result, Span, Stage, points
 
 # Halide's compile time grows faster than linearly, so neither stages nor kernels may grow large.
 STAGE_SIZE, KERNEL_SIZE, KERNEL_STAGES = 700, 2200, 48
@@ -37,10 +37,6 @@ class Option(NamedTuple):
 
 def spans_of(box: Box) -> list[Span]:
     return [(nominal(low), nominal(low) + nominal_extent((low, high)) - 1) for low, high in box]
-
-
-def points(spans: Iterable[Span]) -> int:
-    return math.prod(high - low + 1 for low, high in spans)
 
 
 class Estimator:

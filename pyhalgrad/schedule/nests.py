@@ -11,11 +11,10 @@ from ..ir.types import I32, Op
 from ..ir.walk import postorder, reads_of, replace_state
 from .costs import Machine
 from .edges import edge_sums, edge_updates
-from .estimate import points
 from .packs import PACKED, needless_clamp
 from .plan import Buffer, Nest, Update
 from .scatters import is_wide
-from .stages import Kernel, Stage
+from .stages import Kernel, Stage, points
 from .tiles import Body
 
 _L1_ROWS = 24  # rows of a tile that fit the first-level cache

@@ -22,14 +22,14 @@ from .estimate import (
     Index,
     Option,
     Sites,
-    points,
     spans_of,
 )
 from .inlining import inlined_stages
 from .margins import margins
 from .packs import PACKED, is_pack
 from .split import SHORT
-from .stages import Kernel, Result, Span, Stage
+from .stages import Kernel, Result, Span, Stage, points
+from .symmetry import merge_mirrored_windows
 
 _TUPLE = {Kind.MAP: 32, Kind.FOLD: 12, Kind.SCAN: 4}  # Funcs in one stage
 _TAPS = 36  # reads in one loop
@@ -52,6 +52,8 @@ def place(
     kernels = postorder(placer.kernels, lambda k: k.consumers)[::-1]
     for kernel in kernels:
         kernel.stages = inlined_stages(kernel, machine.gpu)
+        if not machine.gpu:
+            merge_mirrored_windows(kernel)
         for stage in kernel.stages:
             stage.work = placer.work(stage)
     work = sum(s.work * math.prod(k.counts) for k in kernels for s in k.stages)
@@ -65,10 +67,6 @@ def _downstream(items: Iterable) -> set:
 def _is_related(stage: Stage, f: Func, rank: int = 1) -> bool:
     """Whether `f` has a producer of at least that rank in common with the stage."""
     return any(p.rank >= rank and p in producers(g) for g in stage.funcs for p in producers(f))
-
-
-def _hull(a: Stage, b: Stage) -> list[Span]:
-    return [(min(p, r), max(q, s)) for (p, q), (r, s) in zip(a.tile, b.tile, strict=True)]
 
 
 def _would_crowd(stage: Stage, f: Func) -> bool:
@@ -164,8 +162,7 @@ class _Placer(Estimator):
             if (stage.whole, stage.tile) == (new.whole, new.tile):
                 return True
             is_free = (f.kind is Kind.FOLD or is_pack(f)) and not (new.is_sink or new.margins)
-            least = min(points(stage.tile), points(new.tile))
-            return is_free and _is_related(stage, f) and points(_hull(stage, new)) < 1.6 * least
+            return is_free and _is_related(stage, f) and stage.is_like(new)
 
         can_share = f.kind in _TUPLE and len(f.types) == 1
         for stage in [*liked, *reversed(new.kernel.stages)] if can_share else ():
@@ -173,7 +170,7 @@ class _Placer(Estimator):
             has_room &= self.machine.gpu or not _would_crowd(stage, f)
             if has_room and stage not in barred and loops(stage) == loops(new) and covers(stage):
                 stage.funcs.append(f)
-                stage.tile = _hull(stage, new)
+                stage.tile = stage.hull(new)
                 break
         else:
             new.kernel.stages.append(stage := new)

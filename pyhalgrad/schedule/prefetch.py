@@ -10,9 +10,9 @@ from ..ir.func import Box, extent
 from ..ir.nominal import is_long, nominal_extent, nominal_volume
 from ..ir.simplify import select
 from ..ir.types import Op
-from .estimate import points
 from .plan import Buffer
 from .split import SHORT
+from .stages import points
 from .tiles import Body, tile_coordinate
 
 _CACHED = 4 << 20  # bytes

@@ -121,7 +121,9 @@ def deinterleave_inputs(outputs: Sequence[tuple[Func, Box]]) -> list[Func]:
     chosen = {
         f
         for f, count in visits.items()
-        if f.rank > 1 and not is_long(f.domain[0]) and is_long(f.domain[1])
+        if f.rank > 1
+        and not is_long(f.domain[0])
+        and is_long(f.domain[1])
         and count >= _WORTH_PARTING * nominal_volume(f.domain)
     }
 

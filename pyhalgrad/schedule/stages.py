@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,6 +12,10 @@ from ..ir.func import Box, Func, Kind
 from .margins import Margin
 
 Span = tuple[int, int]
+
+
+def points(spans: Iterable[Span]) -> int:
+    return math.prod(high - low + 1 for low, high in spans)
 
 
 class Result(NamedTuple):
@@ -54,6 +60,14 @@ class Stage:
     @property
     def is_sink(self) -> bool:
         return self.axes is not None
+
+    def hull(self, other: Stage) -> list[Span]:
+        pairs = zip(self.tile, other.tile, strict=True)
+        return [(min(a, c), max(b, d)) for (a, b), (c, d) in pairs]
+
+    def is_like(self, other: Stage) -> bool:
+        """Whether their tiles differ so little that one loop could serve both."""
+        return points(self.hull(other)) < 1.6 * min(points(self.tile), points(other.tile))
 
     @property
     def is_pure(self) -> bool:

@@ -92,10 +92,18 @@ def _tile_cost(kernel: Kernel, scales: Sequence[float]) -> float:
     return work / math.prod(scales) * (1 + 0.04 * spill + 0.2 * max(held / _SHARED_CACHE - 1, 0))
 
 
+def _sides(stage: Stage) -> list[int]:
+    return [
+        b - a + 1 for (a, b), ends in zip(stage.tile, stage.whole, strict=True) if is_long(ends)
+    ]
+
+
 def choose_tile(kernel: Kernel, machine: Machine) -> list[int]:
     """The sides that best trade the halos computed twice against fitting in the cache."""
     sides = [n // count for n, count in zip(kernel.extents, kernel.counts, strict=True)]
     choices: list[tuple[float, ...]] = [(0.5, 1, 2, 4, 8), (0.25, 0.5, 1, 2, 4)]
+    if all(_sides(s) in (sides, sides[:1]) for s in kernel.stages if not s.is_sink):
+        choices[1] += (1 / 8, 1 / 16)  # No stage has a halo.
     if len(sides) == 1:  # A row of a larger thing stays short; a flat array gets long tiles.
         is_flat = all(sum(map(is_long, (*s.whole, *s.lead.domain))) <= 1 for s in kernel.stages)
         is_columns = any(s.axes == [s.vector] and s.vector is var(0) for s in kernel.sinks)
