@@ -109,7 +109,7 @@ def _has_exp(e: Expr) -> bool:
 def terms_of(
     scope: Scope, f: hl.Func, total: hl.Func, nest: Nest, r: Sequence[hl.RVar]
 ) -> list[hl.Expr]:
-    """What each step of the reduction `f` adds to `total`, whose innermost serial loop is `r[0]`."""
+    """What each step of the reduction `f` adds to `total`. Its innermost loop is over `r[0]`."""
     assert nest.vector is not None
     terms, at = nest.updates[0].writes[0].values, scope.place(nest)
     steps = [hl.Var(f"step{d}") for d in range(len(r))]

@@ -33,7 +33,8 @@ def _turns_in_a_radian() -> list[float]:
     def arccot(n: int) -> int:
         return sum((-1) ** k * (one // n ** (2 * k + 1) // (2 * k + 1)) for k in range(64))
 
-    rest, parts = one * one // (8 * (4 * arccot(5) - arccot(239))), []  # by Machin's formula
+    rest = one * one // (8 * (4 * arccot(5) - arccot(239)))  # by Machin's formula
+    parts: list[float] = []
     for _ in range(4):
         low = rest % (1 << rest.bit_length() - 29)
         parts, rest = [*parts, (rest - low) / one], low

@@ -61,6 +61,14 @@ def funcs(outputs: Iterable[Func]) -> list[Func]:
     return postorder(outputs, producers)
 
 
+def heights(outputs: Iterable[Func]) -> dict[Func, int]:
+    """The longest chain of Funcs that leads to each, producers first."""
+    height: dict[Func, int] = {}
+    for f in funcs(outputs):
+        height[f] = 1 + max((height[p] for p in producers(f)), default=0)
+    return height
+
+
 class Rewriter:
     """Rewrites expressions bottom up, remembering each result.
 

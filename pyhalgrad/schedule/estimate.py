@@ -10,7 +10,7 @@ from ..ir.bounds import ranges_of
 from ..ir.expr import DOMAIN_VARS, Expr, const, rvar, var, variables
 from ..ir.func import Box, Func, Kind
 from ..ir.nominal import is_long, nominal, nominal_extent, nominal_volume
-from ..ir.walk import funcs, producers, reads_of, substitution
+from ..ir.walk import heights, producers, reads_of, substitution
 from . import costs
 from .costs import Machine
 from .margins import margins
@@ -44,9 +44,7 @@ class Estimator:
         self.tasks, self.machine = tasks, machine
         self.boxes = demand((part, r.box) for r in results for part in r.parts)
         # In layers, so that siblings such as a Func's channels are placed one after the other.
-        height: dict[Func, int] = {}
-        for f in funcs(part for r in results for part in r.parts):
-            height[f] = 1 + max((height[p] for p in producers(f)), default=0)
+        height = heights(part for r in results for part in r.parts)
         self.order = sorted(height, key=height.__getitem__)
         readers = Counter(p for f in self.order for p in producers(f))
         self.boxes |= {f: f.domain for f in self.order if f.is_input}

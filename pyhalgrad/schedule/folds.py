@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ..ir.expr import ZERO, Expr, const, free_variables, rvar, var, variables
+from ..ir.expr import DOMAIN_VARS, ZERO, Expr, const, free_variables, rvar, var, variables
 from ..ir.func import Box, Func, Kind, Range, Write, define, extent, fold, reduce
 from ..ir.nominal import is_long, nominal, nominal_volume
 from ..ir.simplify import apply, cast, clamp, maximum, minimum, mux, operands, total
@@ -13,9 +13,11 @@ from ..ir.types import F32, F64, I32, Op
 from ..ir.walk import (
     Transformer,
     funcs,
+    heights,
     inlined,
     nodes,
     producers,
+    reads_in,
     reads_of,
     substitute,
 )
@@ -149,6 +151,37 @@ def merge_sums(outputs: Sequence[Func]) -> list[Func]:
         return f
 
     return list(map(Transformer(on_func=on_func).func, outputs))
+
+
+def split_sums(outputs: Sequence[Func]) -> list[Func]:
+    """A parameter that every round of an iteration uses gets a sum over the image for each round.
+
+    One sum would need all the rounds' intermediates at once, which means storing them all.
+    """
+    height = heights(outputs)
+
+    def on_func(old: Func, f: Func) -> Func:
+        is_sum = f.kind is Kind.FOLD and f.attr is Op.ADD and not f.scatters and len(f.writes) == 1
+        if not is_sum or not any(map(is_long, f.domain)):
+            return f
+        rounds: list[tuple[set[Func], list[Expr]]] = []
+        for term in operands(Op.ADD, old.writes[0].values[0]):
+            images = {read.func for read in reads_in([term]) if read.mask & DOMAIN_VARS}
+            related = [found for found in rounds if found[0] & images]
+            rounds = [found for found in rounds if not found[0] & images]
+            terms = [t for _, earlier in related for t in earlier]
+            rounds.append((images.union(*(used for used, _ in related)), [*terms, term]))
+        levels: dict[int, list[Expr]] = {}
+        for images, terms in rounds:
+            levels.setdefault(max(map(height.__getitem__, images), default=0), []).extend(terms)
+        if len(levels) < 2:
+            return f
+        values = (transformer.expr(total(terms)) for terms in levels.values())
+        parts = [f.replace(writes=(Write(f.writes[0].index, (value,)),)) for value in values]
+        return define(f.name, f.rank, total([part.here for part in parts]))
+
+    transformer = Transformer(on_func=on_func)
+    return list(map(transformer.func, outputs))
 
 
 def _edge_folds(f: Func, found: Mapping[int, Margin]) -> Func:

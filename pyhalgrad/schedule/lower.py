@@ -8,7 +8,7 @@ from ..ir.expr import DOMAIN_VARS, ONE, VARYING, ZERO, Expr, var
 from ..ir.func import Box, Func, Kind, array, box_of, extent
 from ..ir.nominal import is_long, nominal_extent, nominal_volume
 from ..ir.types import F64, I32, Op, Type
-from ..ir.walk import nodes, reads_of
+from ..ir.walk import nodes
 from .costs import Machine, arithmetic, operation, period_of, rows_shared
 from .edges import folds_in_place
 from .folds import volume

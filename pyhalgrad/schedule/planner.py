@@ -10,7 +10,7 @@ from ..ir.program import Output, Program, without_annotations
 from ..ir.types import Op
 from ..ir.verify import verify
 from .costs import Machine
-from .folds import merge_sums, prepare_folds, sum_windows_first
+from .folds import merge_sums, prepare_folds, split_sums, sum_windows_first
 from .gathers import pack_gathers
 from .gpu_folds import prepare_gpu_folds
 from .lower import lower
@@ -52,7 +52,7 @@ def _placed(program: Program, machine: Machine) -> _Placed:
     results = [_spelled_out(i, output) for i, output in enumerate(program.outputs)]
     boxes = [result.box for result in results for _ in result.parts]
     parts = split_channels(merge_sums([part for result in results for part in result.parts]))
-    parts = _tidied(sum_windows_first(parts))
+    parts = split_sums(_tidied(sum_windows_first(parts)))
 
     def boxed() -> list[tuple[Func, Box]]:
         return list(zip(parts, boxes, strict=True))
