@@ -10,6 +10,7 @@ import halide as hl
 
 from ..ir.expr import free_variables
 from ..schedule.plan import Nest
+from .constants import needing
 from .scope import Scope
 
 
@@ -33,5 +34,4 @@ def with_prefetches(
     ahead.bound_extent(x, nest.width).unroll(x)
     for v in rest:
         ahead.bound_extent(v, 1)
-    never = hl.u32(ahead[(x, *rest)]) & hl.reinterpret(hl.UInt(32), hl.f32(0)) != 0
-    return hl.select(never, hl.cast(values[0].type(), 0), values[0]), *values[1:]
+    return tuple(needing(values, [ahead[(x, *rest)]]))

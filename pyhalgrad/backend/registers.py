@@ -2,6 +2,9 @@
 
 Halide simplifies each value by itself, after which LLVM often cannot see that two addresses or two
 exponentials are the same. And LLVM shares nothing across a store.
+
+Halide would trim a Func that is read only under a condition, and then overrun its fixed extent. So
+each one here is also read unconditionally.
 """
 
 from collections.abc import Iterable, Sequence
@@ -15,7 +18,7 @@ from ..ir.walk import nodes, reads_in, substitute
 from ..schedule.costs import arithmetic, operation
 from ..schedule.packs import PACK
 from ..schedule.plan import Nest
-from .constants import element
+from .constants import element, needing
 from .scope import Scope
 
 _LAYERS = 6  # each is a Func more to compile
@@ -68,7 +71,7 @@ def values_of(scope: Scope, f: hl.Func, nest: Nest) -> list[hl.Expr]:
     assert nest.vector is not None
     at = tuple(scope.vars[: len(nest.box)]) if nest.lanes else scope.place(nest)
     size = nest.block.size
-    held = _columns(scope, f, nest) if size > 1 else {}
+    held, needed = _columns(scope, f, nest) if size > 1 else ({}, [])
     holders = []
     for i, layer in enumerate(
         _layers(nest.values, var(0) if nest.lanes else nest.vector, size == 1)
@@ -76,7 +79,8 @@ def values_of(scope: Scope, f: hl.Func, nest: Nest) -> list[hl.Expr]:
         holders.append(hl.Func(f"{f.name()}_common{i}"))
         found = _hold(holders[-1], at, map(scope.translator(nest, held), layer))
         held |= zip(layer, found, strict=True)
-    values = list(map(scope.translator(nest, held), nest.values))
+        needed.append(found[0])
+    values = needing(list(map(scope.translator(nest, held), nest.values)), needed)
     if not (held or size > 1 or nest.lanes or (nest.layout and len(values) > 1)):
         return values
     pixel = hl.Func(f"{f.name()}_pixel")
@@ -116,11 +120,14 @@ def terms_of(
     inside: dict[Expr, Any] = {rvar(d): v for d, v in enumerate(steps)}
     outside: dict[Expr, Any] = {rvar(d): v for d, v in enumerate(r)}
 
+    needed = []
+
     def hold(name: str, layer: Sequence[Expr], single: Sequence[hl.Var]) -> hl.Func:
         holder = hl.Func(f"{f.name()}_{name}")
         values = list(map(scope.translator(nest, inside), layer))
         inside.update(zip(layer, _hold(holder, (*at, *steps), values), strict=True))
         outside.update({e: element(holder[(*at, *r)], len(layer), k) for k, e in enumerate(layer)})
+        needed.append(outside[layer[0]])
         for step in single:
             holder.bound_extent(step, 1)
         return _in_vectors(scope, holder, nest, nest.block.size)
@@ -131,11 +138,11 @@ def terms_of(
     for i, layer in enumerate(_layers(terms, nest.vector, False)):
         if fresh := [e for e in layer if e not in inside]:
             hold(f"common{i}", fresh, steps).compute_at(total, r[0])
-    return list(map(scope.translator(nest, outside), terms))
+    return needing(list(map(scope.translator(nest, outside), terms)), needed)
 
 
-def _columns(scope: Scope, f: hl.Func, nest: Nest) -> dict[Expr, hl.Expr]:
-    """Each of a block's taps, from a column that is loaded once for all of its points."""
+def _columns(scope: Scope, f: hl.Func, nest: Nest) -> tuple[dict[Expr, hl.Expr], list[hl.Expr]]:
+    """Each of a block's taps, from a column that is loaded once for them all; and their ends."""
     down, at = var(nest.block.dimension), scope.place(nest)
     columns: dict[Expr, dict[int, Expr]] = {}
     for read in reads_in(nest.values):
@@ -144,7 +151,7 @@ def _columns(scope: Scope, f: hl.Func, nest: Nest) -> dict[Expr, hl.Expr]:
             shift = moving[0][1]
             columns.setdefault(substitute(read, {down: down - shift}), {})[shift] = read
     loaded: dict[Expr, hl.Expr] = {}
-    y = scope.vars[down.attr]
+    y, ends = scope.vars[down.attr], []
     for i, (column, taps) in enumerate(columns.items()):
         rows = nest.block.size + max(taps) - min(taps)
         if rows < nest.block.size * len(taps) and column.mask & var(nest.order[0]).mask:
@@ -153,4 +160,5 @@ def _columns(scope: Scope, f: hl.Func, nest: Nest) -> dict[Expr, hl.Expr]:
             _in_vectors(scope, holder, nest, rows).compute_at(f, scope.outer)
             for k, read in taps.items():
                 loaded[read] = holder[tuple(v + k if v is y else v for v in at)]
-    return loaded
+            ends += [loaded[taps[min(taps)]], loaded[taps[max(taps)]]]
+    return loaded, ends
