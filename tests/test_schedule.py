@@ -1,5 +1,6 @@
 """Plans: whatever the tiles, the numbers stay those of NumPy and SciPy."""
 
+import itertools
 import re
 
 import halide as hl
@@ -33,6 +34,47 @@ def test_tiles_leave_no_seam_in_a_blur_or_its_transpose(shape, sigma):
     assert np.vdot(pullback(cotangent)[0], direction.astype(float)) == pytest.approx(
         np.vdot(cotangent, blurred), rel=1e-5
     )
+
+
+@pytest.mark.parametrize(
+    ("rule", "mode"),
+    [("mirror_image", "symmetric"), ("mirror_interior", "reflect"), ("repeat_image", "wrap")],
+)
+def test_tiles_leave_no_seam_in_an_intermediate_with_a_boundary_however_far_it_is_read(rule, mode):
+    a, reach = hl.ImageParam(hl.Float(32), 2, "a"), hl.Param(hl.Int(32), "reach")
+    (x, y), inner, output = hl.vars("x y"), hl.Func("inner"), hl.Func("output")
+    inner[x, y] = hl.exp(a[x, y])
+    wide = getattr(hl.BoundaryConditions, rule)(inner, [(0, a.width()), (0, a.height())])
+    r = hl.RDom([(-1, 3), (-1, 3)])
+    output[x, y] = hl.sum(wide[x + r.x * reach, y + r.y * reach] * (r.x + 2))
+    f = phg.operator(output, inputs=[a, reach])
+
+    def expected(values, far):
+        padded, (height, width) = np.pad(np.float64(values), far, mode), values.shape
+        taps = itertools.product(range(3), repeat=2)
+        return sum(padded[j * far :, i * far :][:height, :width] * (i + 1) for i, j in taps)
+
+    for shape, far in itertools.product([(1, 1), (2, 2500), (301, 7), (150, 2200)], [1, 40, 200]):
+        image, cotangent, direction = rng.random((3, *shape), np.float32)
+        found, pullback = phg.vjp(lambda image, far=far: f(image, far), image)
+        np.testing.assert_allclose(found, expected(np.exp(image), far), rtol=1e-5)
+        pushed = expected(np.exp(image) * direction, far)
+        pulled = np.vdot(pullback(cotangent)[0], direction.astype(float))
+        assert pulled == pytest.approx(np.vdot(cotangent, pushed), rel=1e-6)
+
+
+def test_a_mirrored_intermediate_and_its_transpose_stay_in_tiles():
+    image, kernel = np.zeros((1000, 1500, 3), np.float32), np.ones((3, 3), np.float32)
+    gradient = phg.grad(lambda a: np.sum(filters.convolve(np.exp(a), kernel, mode="mirror")))
+    assert float(re.search(r"at most ([\d.]+) MB", phg.explain(gradient, image))[1]) < 1
+
+
+def test_a_symmetric_window_has_one_loop_for_all_its_gradients(monkeypatch):
+    image = np.zeros((100, 100, 3), np.float32)
+    gradient = phg.grad(lambda a: np.sum(filters.bilateral_filter(a, 2.0, 0.1) ** 2))
+    loops = phg.explain(gradient, image).count(": reduction")
+    monkeypatch.setattr("pyhalgrad.schedule.place.merge_mirrored_windows", lambda kernel: None)
+    assert phg.explain(gradient, image).count(": reduction") == loops + 1
 
 
 def test_a_float32_sum_of_millions_is_accurate():

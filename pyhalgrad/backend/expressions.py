@@ -63,7 +63,7 @@ class Translator:
         self,
         names: Mapping[Expr, Any],
         params: Sequence[hl.Param],
-        read: Callable[[Expr, list[hl.Expr]], hl.Expr],
+        read: Callable[[Expr], hl.Expr],
         vector: Expr | None,
     ) -> None:
         self.done = {v: as_expr(name) for v, name in names.items()}
@@ -75,7 +75,7 @@ class Translator:
     def __call__(self, root: Expr) -> hl.Expr:
         for e in postorder([root], lambda e: () if e in self.done else e.args):
             if e not in self.done:
-                self.done[e] = self._translate(e, [self.done[arg] for arg in e.args])
+                self.done[e] = self.apply(e, [self.done[arg] for arg in e.args])
         return self.done[root]
 
     def _is_position(self, e: Expr) -> bool:
@@ -92,13 +92,13 @@ class Translator:
         inside = [self.done[t] for t in limits]
         return hl.select(reduce(operator.and_, inside), hl.likely(value), zero) if inside else value
 
-    def _translate(self, e: Expr, args: list[hl.Expr]) -> hl.Expr:
+    def apply(self, e: Expr, args: list[hl.Expr]) -> hl.Expr:
         if e.op is Op.CONST:
             return constant(e.attr, e.type)
         if e.op is Op.PARAM:
             return hl.Expr(self.params[e.attr])
         if e.op is Op.READ or e.op is Op.SELF:
-            return self.read(e, args)
+            return self.read(e)
         if e.op is Op.CAST:
             return args[0] != 0 if e.type == BOOL else hl.cast(halide_type(e.type), args[0])
         if e.op in (Op.XOR, Op.OR) and e.type == I32 and all(map(_is_small, e.args)):
@@ -108,7 +108,7 @@ class Translator:
             return (hl.unsafe_promise_clamped if self.has_no_conditions else hl.clamp)(*args)
         if e.op is Op.SCRUB and e.args[1].op is Op.MUL and e.args[1].args[0] is e.args[0]:
             # With the slope cleared instead, the product can fuse with a sum.
-            return args[0] * maths.scrub(args[0], self.done[e.args[1].args[1]])
+            return args[0] * maths.scrub(args[0], self(e.args[1].args[1]))
         if e.op is Op.REINTERPRET:
             return hl.reinterpret(halide_type(e.type), args[0])
         if e.op is Op.DIV and e.type == F32 and e.args[0].equals(1) and not e.is_uniform:

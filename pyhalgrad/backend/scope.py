@@ -1,6 +1,7 @@
 """The Halide objects of one kernel, and its expressions in terms of them."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import halide as hl
@@ -34,9 +35,6 @@ class Scope:
         """An index in storage order; by default the pure variables."""
         return tuple((index or self.vars)[d] for d in nest.order)
 
-    def inside(self, index: Expr, value: hl.Expr, ends: Range) -> hl.Expr:
-        return _bounded(index, value, map(self.translator(self.code.nests[0]), ends))
-
     def target(self, options: Sequence[Expr], step: Any, translate: Translator, ends: Range) -> Any:
         """Where an update's writes go. That is in no condition, so a promise can stay one."""
         places = [translate(i.args[0] if i.op is Op.PROMISE else i) for i in options]
@@ -47,17 +45,20 @@ class Scope:
     def translator(
         self, nest: Nest, names: Mapping[Expr, Any] | None = None, own: Any = None
     ) -> Translator:
-        def read(e: Expr, index: list[hl.Expr]) -> hl.Expr:
+        def inside(index: Expr, ends: Range) -> hl.Expr:
+            return _bounded(translate, index, map(translate, ends))
+
+        def read(e: Expr) -> hl.Expr:
             if e.op is Op.SELF:
-                index = list(map(self.inside, e.args, index, nest.box))
+                index = list(map(inside, e.args, nest.box))
                 return element(own[self.place(nest, index)], len(nest.values), e.attr)
             kind, i, *k = e.func.attr
             if kind == "buffer":
-                dims = map(self.inputs[i].dim, range(len(index)))
+                dims = map(self.inputs[i].dim, range(len(e.args)))
                 ranges = ((dim.min(), dim.max()) for dim in dims)
-                return self.inputs[i][tuple(map(_bounded, e.args, index, ranges))]
+                return self.inputs[i][tuple(map(partial(_bounded, translate), e.args, ranges))]
             source = self.code.nests[i]
-            index = list(map(self.inside, e.args, index, self.place(source, source.box)))
+            index = list(map(inside, e.args, self.place(source, source.box)))
             return element(self.stages[i][tuple(index)], len(source.values), k[0])
 
         known = {var(d): v for d, v in enumerate(self.vars)} | dict(names or {})
@@ -66,10 +67,15 @@ class Scope:
         return translate
 
 
-def _bounded(index: Expr, value: hl.Expr, ends: Iterable[hl.Expr]) -> hl.Expr:
+def _bounded(translate: Translator, index: Expr, ends: Iterable[hl.Expr]) -> hl.Expr:
     """Tell Halide that an index stays in the box made for it, where it may not see so itself."""
-    is_seen = index.op is Op.PROMISE or _is_plain(index)
-    return value if is_seen else hl.clamp(value, *ends)
+    if index.op is Op.PROMISE or _is_plain(index):
+        return translate(index)
+    if index.op is Op.SELECT and _is_plain(index.args[2]):
+        # Inside a boundary condition the index stays plain, so that loads there are dense.
+        test, outside, inside = map(translate, index.args)
+        return translate.apply(index, [test, hl.clamp(outside, *ends), inside])
+    return hl.clamp(translate(index), *ends)
 
 
 def _is_plain(index: Expr) -> bool:

@@ -46,12 +46,15 @@ def edge_updates(body: Body, write: Write) -> tuple[list[Expr], list[Update]]:
         select(is_inside | const(body.in_place, BOOL), substitute(v, here), 0) for v in write.values
     ]
     index = tuple(clamp(i, *body.box[d]) if d in margins else i for d, i in enumerate(write.index))
-    updates = []
+    # A mirrored margin may land in several tiles, and each takes only its own part.
+    mirrored = (d for d, margin in margins.items() if margin.boundary and margin.is_local)
+    is_own = all_of(within(write.index[d], *body.box[d]) for d in mirrored)
+    added, updates = tuple(select(is_own, v, 0) for v in write.values), []
     for d, (r, low, high, _) in reversed(margins.items()):
         first, last = body.domain[r.attr]
         for side in ((first, minimum(low - 1, last)), (maximum(high + 1, first), last)):
             domain[r.attr] = side
-            updates.append(Update(tuple(domain), (Write(index, write.values),)))
+            updates.append(Update(tuple(domain), (Write(index, added),)))
         domain[r.attr] = inside[d]
     return values, updates
 

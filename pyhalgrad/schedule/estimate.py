@@ -14,9 +14,10 @@ from ..ir.walk import heights, producers, reads_of, substitution
 from . import costs
 from .costs import Machine
 from .margins import margins
+from .mirrors import TileIntervals
 from .packs import BY_PIXEL, PACKED, is_pack
 from .scatters import is_wide, lane_of, row_of
-from .sizes import DriverIntervals, demand
+from .sizes import demand
 from .split import SHORT
 from .stages import Kernel, Result, Span, Stage, points
 
@@ -124,7 +125,7 @@ class Estimator:
             kernel, [f], whole, tile, spans_of(f.domain), margins=margins(f, self.machine.gpu)
         )
         for d, margin in stage.margins.items():
-            if margin.is_clamp:
+            if margin.is_local:
                 stage.domain[margin.variable.attr] = tile[d]
         choices = [var(d) for d, ends in enumerate(whole) if f.is_pure(d) and is_wide(ends)]
         if f.attr is BY_PIXEL:
@@ -155,13 +156,13 @@ class Estimator:
         tile = [(high, low) for low, high in whole]
         for stage, indices in sites.items():
             box, domain = ([(const(a), const(b)) for a, b in s] for s in (stage.tile, stage.domain))
-            bounds = DriverIntervals(ranges_of(box, domain))
+            bounds = TileIntervals(ranges_of(box, domain))
             for index in indices:
                 for d, (low, high) in enumerate(map(bounds, index)):
                     first = whole[d][0] if low is None else nominal(low)
                     last = whole[d][1] if high is None else nominal(high)
                     tile[d] = min(tile[d][0], first), max(tile[d][1], last)
-        local = {d for d, margin in margins(f, self.machine.gpu).items() if margin.is_clamp}
+        local = {d for d, margin in margins(f, self.machine.gpu).items() if margin.is_local}
         return [
             (low, max(low, high)) if f.is_pure(d) or d in local else whole[d]
             for d, (low, high) in enumerate(tile)

@@ -185,11 +185,11 @@ def split_sums(outputs: Sequence[Func]) -> list[Func]:
 
 
 def _edge_folds(f: Func, found: Mapping[int, Margin]) -> Func:
-    """Clamps fold in one pass, tile by tile. Other boundaries need whole rows, axis by axis."""
+    """Clamps and mirrors fold in one pass, tile by tile. Others need whole rows, axis by axis."""
     index, (value,) = f.writes[0]
     value = substitute(value, {margin.variable: var(d) for d, margin in found.items()})
     result = define(f"{f.name}_wide", f.rank, value)
-    together = all(margin.is_clamp for margin in found.values())
+    together = all(margin.is_local for margin in found.values())
     for dims in [list(found)] if together else [[d] for d in found]:
         rename = {found[d].variable: rvar(i) for i, d in enumerate(dims)}
         source = [rvar(dims.index(d)) if d in dims else var(d) for d in range(f.rank)]

@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 from ..ir.bounds import as_clamp
 from ..ir.expr import Expr, free_variables
-from ..ir.func import Box, Func, Kind
-from ..ir.simplify import maximum, minimum
+from ..ir.func import Box, Func, Kind, Range
+from ..ir.simplify import maximum, minimum, select, within
 from ..ir.types import Op
 from ..ir.walk import is_gather
+from .mirrors import Boundary, as_boundary, is_mirror
 
 
 class Margin(NamedTuple):
@@ -16,24 +17,41 @@ class Margin(NamedTuple):
     variable: Expr
     low: Expr
     high: Expr
-    is_clamp: bool  # what lies outside lands on the nearest edge
+    boundary: Boundary | None  # None for a clamp: what lies outside lands on the nearest edge
+
+    @property
+    def is_local(self) -> bool:
+        """Whether it lands near the edge that it lies beyond, so that tiles can fold it."""
+        return self.boundary is None or is_mirror(self.boundary)
+
+    def steps(self, domain: Range, tile: Range) -> Range:
+        """The part of the domain that a tile adds up. It has a margin only if that lands in it."""
+        (start, end), (first, last) = domain, tile
+
+        def lands(edge: Expr, side: Range) -> Expr:
+            if self.boundary is None:
+                return within(edge, first, last)
+            low, high = self.boundary.landing(side)
+            return (side[0] <= side[1]) & (low <= last) & (first <= high)
+
+        before, after = (start, minimum(self.low - 1, end)), (maximum(self.high + 1, start), end)
+        return (
+            select(lands(self.low, before), start, maximum(maximum(first, self.low), start)),
+            select(lands(self.high, after), end, minimum(minimum(last, self.high), end)),
+        )
 
 
 def _margin(index: Expr, domain: Box) -> Margin | None:
-    is_clamp = index.op is not Op.SELECT
-    parts = as_clamp(index if is_clamp else index.args[2])
+    boundary = as_boundary(index)
+    parts = boundary[:3] if boundary else as_clamp(index)
     if not parts or parts[0].op is not Op.RVAR or free_variables(index) != [parts[0]]:
         return None
     r, low, high = parts
-    if not is_clamp and (
-        low is None or high is None or index.args[0] is not (r < low) | (r > high)
-    ):
-        return None
     if low is None:
         assert high is not None
         low = minimum(domain[r.attr][0], high)
     high = domain[r.attr][1] if high is None else high
-    return None if is_gather(index) else Margin(r, low, maximum(high, low), is_clamp)
+    return None if is_gather(index) else Margin(r, low, maximum(high, low), boundary)
 
 
 def margins(f: Func, gpu: bool = False) -> dict[int, Margin]:
@@ -44,6 +62,6 @@ def margins(f: Func, gpu: bool = False) -> dict[int, Margin]:
     if f.kind is not Kind.FOLD or f.attr is not Op.ADD or len(f.writes) != 1:
         return {}
     found = {d: _margin(i, f.domain) for d, i in enumerate(f.writes[0].index) if not f.is_pure(d)}
-    valid = {d: margin for d, margin in found.items() if margin and (margin.is_clamp or not gpu)}
+    valid = {d: margin for d, margin in found.items() if margin and not (gpu and margin.boundary)}
     is_all = len({m.variable for m in valid.values()}) == len(found) == len(f.domain)
     return valid if is_all else {}

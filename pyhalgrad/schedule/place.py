@@ -178,7 +178,7 @@ class _Placer(Estimator):
         return stage
 
     def _axes(self, f: Func, whole: Box) -> list[tuple[Expr, Span]]:
-        local = {d for d, margin in margins(f, self.machine.gpu).items() if margin.is_clamp}
+        local = {d for d, margin in margins(f, self.machine.gpu).items() if margin.is_local}
         spans, domain = spans_of(whole), spans_of(f.domain)
         axes = [
             (rvar(d), domain[d]) for d, e in enumerate(f.domain) if f in self.tasks and is_long(e)

@@ -9,10 +9,11 @@ from ..ir.bounds import Intervals, grown, hull, ranges_of
 from ..ir.expr import MEMORY, ONE, ZERO, Expr, const, node, var
 from ..ir.func import Box, Func, Kind, Range, extent
 from ..ir.nominal import is_long, nominal, nominal_extent
-from ..ir.simplify import clamp, maximum, minimum, select, within
+from ..ir.simplify import clamp, maximum, minimum, select
 from ..ir.types import I32, Op
 from ..ir.walk import Rewriter, reads_of
 from .costs import Machine
+from .mirrors import TileIntervals
 from .plan import Block
 from .sizes import DriverIntervals
 from .stages import Kernel, Stage
@@ -135,18 +136,13 @@ def _size(body: Body, box: Box, domain: Box, is_whole: bool) -> None:
         low, high = sides[d]
         low = low if is_whole else minimum(low, body.whole[d][1] - size + 1)
         sides[d] = low, maximum(high, low + size - 1)
-    clamps = {d: margin for d, margin in stage.margins.items() if margin.is_clamp}
-    if not clamps:
+    local = {d: margin for d, margin in stage.margins.items() if margin.is_local}
+    if not local:
         for f in body.funcs:
             sides = list(grown(f, tuple(sides), domain, DriverIntervals))
     sides = list(map(_opaque, sides))
-    for d, (r, low, high, _) in clamps.items():
-        # Only a tile that holds an edge takes in the margin beyond it.
-        (first, last), (start, end) = sides[d], domain[r.attr]
-        steps[r.attr] = (
-            select(within(low, first, last), start, maximum(maximum(first, low), start)),
-            select(within(high, first, last), end, minimum(minimum(last, high), end)),
-        )
+    for d, margin in local.items():
+        steps[margin.variable.attr] = margin.steps(domain[margin.variable.attr], sides[d])
     body.box, body.domain = tuple(sides), tuple(map(_opaque, steps))
     if is_whole:
         body.whole = body.box
@@ -198,7 +194,7 @@ def propagate(
             _size(body, *of_sink(body), memory is not None)
         else:
             _size(body, needs[stage], stage.lead.domain, memory is not None)
-        bounds = DriverIntervals(_ranges(body))
+        bounds = (TileIntervals if memory is None else DriverIntervals)(_ranges(body))
         if memory is not None:
             body.funcs = [f.map_exprs(_within_inputs(bounds)) for f in body.funcs]
         for read in dict.fromkeys(read for f in body.funcs for read in reads_of(f)):
