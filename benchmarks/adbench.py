@@ -6,8 +6,6 @@ ours before it is timed.
 
 import argparse
 import functools
-import statistics
-import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +15,7 @@ import numpy as np
 from apps.adbench import bundle, gmm, hand, lstm
 
 from . import adbench_peers as peers
+from .suite.measure import median_ms
 
 PEERS = ("torch", "jax.jit")
 
@@ -64,15 +63,6 @@ def peer_call(peer: str, prepare: Callable[..., Any], problem: Any) -> Callable[
     return lambda: run(*args)
 
 
-def median_ms(call: Callable[[], object], seconds: float = 1.0) -> float:
-    times: list[float] = []
-    while len(times) < 5 or sum(times) < seconds:
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return 1e3 * statistics.median(times)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
@@ -88,10 +78,10 @@ def main() -> None:
             calls[peer] = peer_call(peer, prepare, problem)
             for theirs, expected in zip(calls[peer](), ours, strict=True):
                 np.testing.assert_allclose(np.asarray(theirs), expected, rtol=1e-8, atol=1e-8)
-        our_ms = median_ms(functools.partial(differentiate, problem))
+        our_ms = median_ms(functools.partial(differentiate, problem), 1.0)
         row = f"{name:5} pyhalgrad {our_ms:8.2f} ms"
         for peer, call in calls.items():
-            ms = median_ms(call)
+            ms = median_ms(call, 1.0)
             row += f" | {peer} {ms:8.2f} ms ({ms / our_ms:.2f}x)"
         print(row, flush=True)
 

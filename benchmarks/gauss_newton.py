@@ -6,7 +6,6 @@ costs memory and is left out of its time; the others, and pyhalgrad, recompute i
 """
 
 import argparse
-import ctypes
 import functools
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -19,7 +18,7 @@ from skimage import data, transform
 from pyhalgrad import filters
 from pyhalgrad.fitting.objective import Norm, Objective, products
 
-from .suite.measure import M_ARENA_MAX, M_MMAP_MAX, M_TRIM_THRESHOLD, median_ms
+from .suite.measure import keep_freed_memory, median_ms
 
 Arrays = dict[str, Any]
 Residuals = Callable[[Any, Arrays, Arrays], dict[str, Any]]
@@ -160,8 +159,7 @@ def main() -> None:
     parser.add_argument("--size", nargs=2, type=int, default=(480, 640), metavar=("H", "W"))
     parser.add_argument("--problems", nargs="+", choices=PROBLEMS, default=list(PROBLEMS))
     args = parser.parse_args()
-    for option, value in ((M_ARENA_MAX, 1), (M_TRIM_THRESHOLD, -1), (M_MMAP_MAX, 0)):
-        ctypes.CDLL(None).mallopt(option, value)  # Page faults would otherwise slow the peers.
+    keep_freed_memory()
     known, random = arrays(*args.size), np.random.default_rng(1)
     print("| problem | unknowns | pyhalgrad |", " | ".join(PEERS), "|")
     print("|---" * (3 + len(PEERS)) + "|")

@@ -9,10 +9,7 @@ OpenCV and Kornia. The ratio is the faster peer's median time over ours.
 """
 
 import argparse
-import ctypes
-import statistics
 import sys
-import time
 from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
@@ -21,6 +18,7 @@ from typing import Any
 import kornia
 import numpy as np
 import torch
+from suite.measure import keep_freed_memory, median_ms
 from suite.problem import OPERATORS
 
 import pyhalgrad as phg
@@ -56,24 +54,6 @@ KORNIA: dict[str, Callable[..., torch.Tensor]] = {
     "srgb_encode": kornia.color.linear_rgb_to_rgb,
     "srgb_decode": kornia.color.rgb_to_linear_rgb,
 }
-
-
-def keep_freed_memory() -> None:
-    """Page faults on fresh blocks can triple PyTorch's time."""
-    trim_threshold, mmap_max = -1, -4
-    if sys.platform == "linux":
-        for option, value in ((trim_threshold, -1), (mmap_max, 0)):
-            ctypes.CDLL(None).mallopt(option, value)
-
-
-def median_ms(run: Callable[[], object], seconds: float) -> float:
-    """Of at least three calls, or of one if that alone takes four times `seconds`."""
-    times: list[float] = []
-    while sum(times) < seconds or (len(times) < 3 and times[0] < 4 * seconds):
-        start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
-    return 1e3 * statistics.median(times)
 
 
 def check(who: str, found: dict[str, Any], expected: dict[str, Any]) -> None:

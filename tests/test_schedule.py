@@ -77,6 +77,17 @@ def test_a_symmetric_window_has_one_loop_for_all_its_gradients(monkeypatch):
     assert phg.explain(gradient, image).count(": reduction") == loops + 1
 
 
+@pytest.mark.parametrize("counts", [(3, 4), (2, 3), (3, 1)])
+def test_images_with_different_channels_can_be_sampled_at_the_same_places(counts):
+    images = [rng.random((20, 30, n), np.float32) for n in counts]
+    flow = np.float32(rng.normal(size=(20, 30, 2)) * 3)
+    found = phg.jit(lambda images, flow: [filters.warp(a, flow) for a in images])(images, flow)
+    places = np.indices((20, 30)) + np.moveaxis(flow, -1, 0)[::-1]
+    for image, ours in zip(images, found, strict=True):
+        planes = [ndimage.map_coordinates(p.T, places, order=1, mode="nearest") for p in image.T]
+        np.testing.assert_allclose(ours, np.stack(planes, -1), atol=1e-5)
+
+
 def test_a_float32_sum_of_millions_is_accurate():
     values = rng.random((2001, 3001), np.float32)
     assert phg.jit(np.sum)(values) == pytest.approx(values.sum(dtype=float), rel=1e-6)

@@ -48,6 +48,12 @@ def _weighed(run: Run) -> tuple[Any, int]:
     return results, _status_bytes("VmHWM") - before
 
 
+def keep_freed_memory() -> None:
+    """Page faults on fresh blocks can triple a peer's time."""
+    for option, value in ((M_ARENA_MAX, 1), (M_TRIM_THRESHOLD, -1), (M_MMAP_MAX, 0)):
+        ctypes.CDLL(None).mallopt(option, value)
+
+
 def median_ms(run: Callable[[], object], seconds: float) -> float:
     """Of at least three calls, unless those would take more than six times `seconds`."""
     times: list[float] = []
@@ -64,10 +70,9 @@ def time_contender(
     settings: Settings, problem: Problem, peer: str, works: list[str]
 ) -> Iterator[Row]:
     """Peers are timed twice: as they come, and with glibc keeping freed blocks for reuse."""
-    mallopt = ctypes.CDLL(None).mallopt
     twice = peer != OURS and settings.device == "cpu"
     if twice:
-        mallopt(M_ARENA_MAX, 1)  # This one only works before any thread starts.
+        ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)  # This one only works before any thread starts.
     contender = CONTENDERS[peer](problem, settings.device)
     names, seconds = list(problem.inputs()[0]), settings.seconds / (2 if twice else 1)
     timed = {}
@@ -93,8 +98,7 @@ def time_contender(
         timed[work] = run, row | {"ms": median_ms(run, seconds)}
         yield timed[work][1]
     if twice:
-        mallopt(M_TRIM_THRESHOLD, -1)
-        mallopt(M_MMAP_MAX, 0)
+        keep_freed_memory()
         for run, row in timed.values():
             if not row["wrong"]:
                 run()

@@ -13,7 +13,7 @@ from .costs import Machine, arithmetic, operation, period_of, rows_shared
 from .edges import folds_in_place
 from .folds import volume
 from .nests import Anonymiser, Storage, nest_of, row_lengths, storage_order
-from .packs import BY_PIXEL, PACK, PACKED, is_pack
+from .packs import BY_PIXEL, PACK, PACKED, is_pack, lanes_of
 from .plan import Block, Buffer, Code, Input, Step
 from .prefetch import prefetches
 from .stages import Kernel, Stage
@@ -57,16 +57,9 @@ def _body(stage: Stage, machine: Machine) -> Body:
     width, period = _vector_shape(stage, funcs, machine)
     if machine.gpu:
         return Body(stage, funcs, width, period, Block(), False)
+    lanes = lanes_of(stage.lead) if stage.vector is not None else 0
     width, block = _block(stage, width, machine) if period == 1 else (width, Block())
-    return Body(stage, funcs, width, period, block, folds_in_place(stage), _lanes(stage))
-
-
-def _lanes(stage: Stage) -> int:
-    """Of the packs that it loads. A load of 4 would run past the end of a caller's 3 channels."""
-    if stage.lead.attr is not BY_PIXEL or stage.vector is None:
-        return 0
-    given = [read.func for read in stage.reads if read.func.is_input and var(0) in read.args]
-    return min((extent(f.domain[0]).attr for f in given), default=PACK)
+    return Body(stage, funcs, width, period, block, folds_in_place(stage), lanes)
 
 
 def _block(stage: Stage, width: int, machine: Machine) -> tuple[int, Block]:

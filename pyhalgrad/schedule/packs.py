@@ -8,20 +8,28 @@ from collections.abc import Callable, Sequence
 
 from ..ir.bounds import as_clamp
 from ..ir.expr import MEMORY, Expr, const, var
-from ..ir.func import Func, Kind, Range
+from ..ir.func import Func, Kind, Range, extent
 from ..ir.prove import is_at_most
 from ..ir.simplify import clamp, maximum
 from ..ir.types import Op
-from ..ir.walk import outline
+from ..ir.walk import outline, reads_of
 
-# Attrs of a map whose dimension 0 is a pack, and so is innermost in storage.
-PACKED = "packed"  # it is computed in vectors of pixels, which are then transposed
-BY_PIXEL = "by pixel"  # its vectors run across the pack
+# Attrs of a map whose dimension 0 is a pack.
+PACKED = "packed"  # it is computed in vectors of pixels, and stored transposed, as packs
+BY_PIXEL = "by pixel"  # its vectors run across the pack, and it is stored transposed, as planes
 PACK = 4  # LLVM takes a minute to optimise the shuffles that transpose 8
 
 
 def is_pack(f: Func) -> bool:
     return f.attr is PACKED or f.attr is BY_PIXEL
+
+
+def lanes_of(f: Func) -> int:
+    """Of its loads, if it runs pixel by pixel. One of 4 would run past a caller's 3 channels."""
+    if f.attr is not BY_PIXEL:
+        return 0
+    given = [read.func for read in reads_of(f) if read.func.is_input and var(0) in read.args]
+    return min((extent(table.domain[0]).attr for table in given), default=PACK)
 
 
 def packed(name: str, e: Expr, lane: Expr, first: Sequence[Expr] = ()) -> Expr:

@@ -26,7 +26,7 @@ from .estimate import (
 )
 from .inlining import inlined_stages
 from .margins import margins
-from .packs import PACKED, is_pack
+from .packs import PACKED, is_pack, lanes_of
 from .split import SHORT
 from .stages import Kernel, Result, Span, Stage, points
 from .symmetry import merge_mirrored_windows
@@ -154,6 +154,7 @@ class _Placer(Estimator):
                 g.domain,
                 [w.index for w in g.writes],
                 g.attr if g.attr is not PINNED else None,
+                lanes_of(g),
             )
             return shape, stage.vector, stage.axes, stage.result, list(map(is_long, stage.whole))
 

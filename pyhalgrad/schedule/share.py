@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from ..ir.bounds import Intervals, as_clamp, ranges_of
-from ..ir.expr import MEMORY, PURE_VARS, STATE, VARS, Expr, variables
+from ..ir.expr import MEMORY, PURE_VARS, STATE, VARS, Expr, var, variables
 from ..ir.func import PINNED, Box, Func, Kind, Write, define, state
 from ..ir.indexing import is_affine, is_view, unwrapped
 from ..ir.nominal import is_long, nominal_volume
@@ -128,7 +128,7 @@ def deinterleave_inputs(outputs: Sequence[tuple[Func, Box]]) -> list[Func]:
     }
 
     def on_read(f: Func, _: int, index: tuple[Expr, ...]) -> Expr | None:
-        if f not in chosen or any(map(is_steered, index)):
+        if f not in chosen or index[0] is var(0) or any(map(is_steered, index)):
             return None
         if index[0].op is Op.CONST:
             plane = f[(index[0], *variables(f.rank - 1))]
