@@ -5,7 +5,7 @@ Otherwise a tile waits for its inputs, computes with the memory idle, and then w
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from ..ir.expr import ZERO, Expr, var
+from ..ir.expr import ONE, ZERO, Expr, var
 from ..ir.func import Box, extent
 from ..ir.nominal import is_long, nominal_extent, nominal_volume
 from ..ir.simplify import select
@@ -16,7 +16,7 @@ from .stages import points
 from .tiles import Body, tile_coordinate
 
 _CACHED = 4 << 20  # bytes
-_WORK = 0.05  # that a stage must have for each byte that it fetches
+_WORK = 2.0  # that a stage must have, at each point, for each plane that it fetches
 
 
 def _long(box: Box) -> list[int]:
@@ -41,7 +41,7 @@ def _planes(buffer: Buffer, at: Sequence[Expr]) -> list[tuple[Expr, ...]]:
     """The element at a pixel, in each of a buffer's planes. None, if they are not few."""
     box, long = buffer.box, _long(buffer.box)
     short = [d for d in range(len(box)) if d not in long]
-    count = extent(box[short[0]]) if short else ZERO + 1
+    count = extent(box[short[0]]) if short else ONE
     if len(short) > 1 or count.op is not Op.CONST:
         return []
     if short == [0]:  # Along the dense dimension, Halide sees that a vector's pixels are adjacent.
@@ -50,6 +50,17 @@ def _planes(buffer: Buffer, at: Sequence[Expr]) -> list[tuple[Expr, ...]]:
         return [tuple(at)]
     [d] = short
     return [(*at[:d], box[d][0] + k, *at[d:]) for k in range(count.attr * (count.attr <= SHORT))]
+
+
+def _paced(body: Body, down: int) -> Expr:
+    """A row that goes down the tile just once, though the stage may do so for each of its planes."""
+    first, planes = body.box[down][0], ONE
+    step = var(down) - first
+    for d in range(down + 1, len(body.box)):
+        if not is_long(body.stage.whole[d]):
+            step += (var(d) - body.box[d][0]) * planes * extent(body.box[down])
+            planes *= extent(body.box[d])
+    return first + step // planes
 
 
 def _to_next_tile(sink: Body, counts: Sequence[Expr]) -> tuple[Expr, Expr]:
@@ -68,26 +79,25 @@ def prefetches(
     `users` has the first stage to read or write each buffer.
     """
     extents, sink = bodies[0].stage.kernel.extents, next(b for b in bodies if b.stage.is_sink)
-    spare = {
-        b: b.stage.work / points(b.stage.tile[d] for d in _long(b.stage.whole))
-        for b in filter(_can_fetch, bodies)
-    }
+    spare = {b: b.stage.work / points(b.stage.tile) for b in filter(_can_fetch, bodies)}
+    spare = {b: work * max(b.lanes - 1, 1) for b, work in spare.items()}
     for buffer, user in users.items():
         size = nominal_volume(buffer.box) * buffer.type.bits / 8
         if size <= _CACHED or not _is_alike(buffer.box, extents):
             continue
         count = len(_planes(buffer, [ZERO] * len(extents)))
         for plane in range(count):
-            need = _WORK * size / count / nominal_volume(buffer.box[d] for d in _long(buffer.box))
+            need = _WORK
             body = max((b for b in spare if b is not user), key=spare.__getitem__, default=None)
             if body is None or spare[body] < need:
                 continue
             spare[body] -= need
             x, y, *rest = map(var, _long(body.stage.whole))
+            down, y = y.attr, _paced(body, y.attr)
             if _is_alike(user.stage.whole, extents) and not user.stage.is_sink:
                 # The rows of the halo above were read for an earlier tile, unlike those below.
-                y += user.box[_long(user.stage.whole)[1]][1] - body.box[y.attr][1]
+                y += user.box[_long(user.stage.whole)[1]][1] - body.box[down][1]
             if bodies.index(body) > bodies.index(user):
-                across, down = _to_next_tile(sink, counts)
-                x, y = x + across, y + down
+                dx, dy = _to_next_tile(sink, counts)
+                x, y = x + dx, y + dy
             yield body, buffer, _planes(buffer, (x, y, *rest))[plane]

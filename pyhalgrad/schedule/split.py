@@ -16,6 +16,7 @@ from ..ir.types import Op
 from ..ir.walk import Rewriter, funcs, reads_of, substitution
 
 SHORT = 4
+_MOST_TAPS = 7  # of a filter along one axis, which can then be inlined like any stencil
 _MOST_STEPS = 27
 _MOST_PARTS = 48
 
@@ -79,10 +80,11 @@ def _unrolled(f: Func) -> Func:
     if f.kind is not Kind.FOLD:
         return f
     steps: dict[int, list[Expr]] = {}
+    longest = _MOST_TAPS if len(f.domain) == 1 and not f.scatters else SHORT
     for d, ends in reversed(list(enumerate(f.domain))):
         count = extent(ends)
         so_far = math.prod(map(len, steps.values())) * len(f.writes)
-        if count.op is Op.CONST and 0 < count.attr <= min(SHORT, _MOST_STEPS // so_far):
+        if count.op is Op.CONST and 0 < count.attr <= min(longest, _MOST_STEPS // so_far):
             steps[d] = [ends[0] + i for i in range(count.attr)]
     kept = [d for d in range(len(f.domain)) if d not in steps]
     values: dict[tuple[Expr, ...], Expr] = {}
