@@ -53,7 +53,7 @@ def _planes(buffer: Buffer, at: Sequence[Expr]) -> list[tuple[Expr, ...]]:
 
 
 def _paced(body: Body, down: int) -> Expr:
-    """A row that goes down the tile just once, though the stage may do so for each of its planes."""
+    """A row that goes down the tile just once, though the stage does so for each of its planes."""
     first, planes = body.box[down][0], ONE
     step = var(down) - first
     for d in range(down + 1, len(body.box)):
