@@ -75,6 +75,8 @@ def _schedule(nest: "Nest", on_gpu: bool) -> str:
     )
     if nest.vector is None:
         return f"{what}, {place}"
+    if nest.lanes:
+        return f"{what}, {place}, pixel by pixel in vectors of {nest.lanes} channels"
     along = f"{'dimension' if nest.vector.op is Op.VAR else 'its domain'} {nest.vector.attr}"
     return f"{what}, {place}, {'threads' if on_gpu else f'vectors of {nest.width}'} along {along}"
 

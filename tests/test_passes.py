@@ -45,7 +45,7 @@ def test_a_rotation_gathers_whole_pixels_in_parallel_tiles(channels):
     turn = rotation()
     for size in SIZES:
         plan = assert_as_unscheduled(turn, rng.random((*size, channels), np.float32), 0.3)
-    assert f"vectors of {channels} along dimension 0" in plan
+    assert f"pixel by pixel in vectors of {channels} channels" in plan
 
 
 def test_a_gather_of_packs_stops_at_the_end_of_an_array():
