@@ -55,6 +55,20 @@ def _exponent_range(x: hl.Expr) -> hl.Expr:
     return hl.select(x < -127, -127.0, x)
 
 
+# Adding this rounds a number, and leaves in the last bits what 2 to its power has in the first.
+_BIAS = float(3 * 2**22 + 127)
+
+
+@exactly
+def _biased(x: hl.Expr) -> hl.Expr:
+    return x + _BIAS
+
+
+@exactly
+def _unbiased(x: hl.Expr) -> hl.Expr:
+    return x - _BIAS
+
+
 @exactly
 def reciprocal(x: hl.Expr) -> hl.Expr:
     """Fast maths would turn each product with it back into a division."""
@@ -66,9 +80,9 @@ def exp(x: hl.Expr) -> hl.Expr:
     if x.type().bits() != 32:
         return hl.exp(x)
     twos = _exponent_range(x * constant(math.log2(math.e), F32))
-    whole = hl.round(twos)
-    scale = from_bits((hl.i32(whole) + 127) << 23)
-    f, (a, b, c, d, e) = twos - whole, (constant(float(k), F32) for k in _EXP2)
+    biased = _biased(twos)
+    scale = from_bits(hl.u32(bits_of(biased)) << 23)
+    f, (a, b, c, d, e) = twos - _unbiased(biased), (constant(float(k), F32) for k in _EXP2)
     square = f * f  # Pairs of terms shorten the chain that each step must wait for.
     value = ((e * f + d) * square + (c * f + b)) * square + (a * f + 1)
     return value * scale

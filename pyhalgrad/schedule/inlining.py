@@ -4,13 +4,15 @@ from functools import partial
 
 from ..ir.bounds import as_clamp
 from ..ir.expr import DOMAIN_VARS, MEMORY, Expr, const
-from ..ir.func import Func, Kind
+from ..ir.func import Func, Kind, Range
 from ..ir.simplify import mux, operands, rebuild, select
 from ..ir.types import Op
 from ..ir.walk import Rewriter, at, postorder, producers, reads_of
 from .costs import plane_index
-from .packs import BY_PIXEL
+from .packs import BY_PIXEL, is_pack
 from .stages import Kernel, Stage
+
+_NARROW = 16
 
 
 def inlined_stages(kernel: Kernel, gpu: bool) -> list[Stage]:
@@ -41,25 +43,54 @@ def _expand(stage: Stage, gpu: bool) -> None:
         rewriters.append(Rewriter(_with_centres))
     if stage.vector is not None and stage.is_pure and stage.lead.attr is not BY_PIXEL and not gpu:
         rewriters.append(Rewriter(partial(_among_planes, stage.vector), MEMORY))
+    if stage.lead.kind is Kind.MAP and stage.vector is not None and not gpu:
+        rewriters.append(Rewriter(partial(_past_edges, stage)))
     stage.expanded = stage.funcs
     for rewriter in rewriters:
         stage.expanded = [f.map_exprs(rewriter) for f in stage.expanded]
     stage.reads = list(dict.fromkeys(read for f in stage.expanded for read in reads_of(f)))
 
 
+def _unclamped(index: Expr, test: Expr) -> tuple[Expr, Range | None]:
+    """`index` without a clamp that is idle wherever `test` holds, and the ends of that clamp."""
+    tests = set(operands(Op.AND, test))
+    for atom, count in index.form[0].items():
+        inner, low, high = as_clamp(atom) or (atom, None, None)
+        if low is not None and high is not None and {low <= inner, inner <= high} <= tests:
+            return index + (inner - atom) * count, (low, high)
+    return index, None
+
+
+def _past_edges(stage: Stage, e: Expr, args: tuple[Expr, ...]) -> Expr | None:
+    """A narrow margin of zeros lets the tile's stages run on, since at a clamp vectors gather."""
+    v, kernel = stage.vector, stage.kernel
+    if e.op is not Op.SELECT or not args[2].equals(0) or v is None or not args[0].mask & v.mask:
+        return None
+    rigid = (s for s in kernel.stages if not s.is_pure or is_pack(s.lead))
+    barred = {None, *postorder(rigid, lambda s: s.consumers)}
+
+    def plain(index: Expr) -> Expr:
+        found, ends = _unclamped(index, args[0])
+        if ends is None or found.form[0] != {v: 1}:
+            return index
+        margins = (a - b for a, b in zip(ends, stage.whole[v.attr], strict=True))
+        return found if all(max(map(abs, n.range)) <= _NARROW for n in margins) else index
+
+    def rule(read: Expr, index: tuple[Expr, ...]) -> Expr | None:
+        is_free = read.op is Op.READ and kernel.homes.get(read.func) not in barred
+        return rebuild(read, tuple(map(plain, index))) if is_free else None
+
+    return select(args[0], Rewriter(rule, MEMORY)(args[1]), args[2])
+
+
 def _with_centres(e: Expr, args: tuple[Expr, ...]) -> Expr | None:
     """In a window's transpose, `select(x - r is inside, f[clamp(x - r) + r], 0)` reads `f[x]`."""
     if e.op is not Op.SELECT or not args[2].equals(0) or not args[0].mask & DOMAIN_VARS:
         return None
-    tests = operands(Op.AND, args[0])
 
     def centred(index: Expr) -> Expr:
-        for atom, count in index.form[0].items():
-            inner, low, high = as_clamp(atom) or (atom, None, None)
-            if low is not None and high is not None and {low <= inner, inner <= high} <= {*tests}:
-                plain = index + (inner - atom) * count
-                return index if plain.mask & DOMAIN_VARS else plain
-        return index
+        plain, _ = _unclamped(index, args[0])
+        return index if plain.mask & DOMAIN_VARS else plain
 
     def rule(read: Expr, index: tuple[Expr, ...]) -> Expr | None:
         return rebuild(read, tuple(map(centred, index))) if read.op is Op.READ else None

@@ -51,12 +51,12 @@ def _placed(program: Program, machine: Machine) -> _Placed:
     program, prelude = split_off_sizes(program, machine)
     results = [_spelled_out(i, output) for i, output in enumerate(program.outputs)]
     boxes = [result.box for result in results for _ in result.parts]
-    parts = split_channels(merge_sums([part for result in results for part in result.parts]))
-    parts = split_sums(_tidied(sum_windows_first(parts)))
+    parts = merge_sums([part for result in results for part in result.parts])
 
     def boxed() -> list[tuple[Func, Box]]:
         return list(zip(parts, boxes, strict=True))
 
+    parts = split_sums(_tidied(sum_windows_first(split_channels(boxed()))))
     parts = clamp_gathers(boxed())
     if not machine.gpu:
         parts = _tidied(pack_gathers(boxed()))

@@ -9,11 +9,12 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-from ..ir.expr import Expr, const, rvar, var
-from ..ir.func import Func, Kind, Write, define, extent, state
-from ..ir.simplify import apply
+from ..ir.expr import ZERO, Expr, const, rvar, var
+from ..ir.func import Box, Func, Kind, Write, define, extent, state
+from ..ir.simplify import apply, mux
 from ..ir.types import Op
 from ..ir.walk import Rewriter, funcs, reads_of, substitution
+from .sizes import demand
 
 SHORT = 4
 _MOST_TAPS = 7  # of a filter along one axis, which can then be inlined like any stencil
@@ -23,18 +24,28 @@ _MOST_PARTS = 48
 Fixed = tuple[tuple[int, int], ...]  # (dimension, its value)
 
 
-def split_channels(outputs: Sequence[Func]) -> list[Func]:
+def split_channels(outputs: Sequence[tuple[Func, Box]]) -> list[Func]:
     wanted: dict[Func, dict[tuple[Expr, ...], None]] = defaultdict(dict)
-    for f in outputs:
+    for f, _ in outputs:
         wanted[f][f.here.args] = None
-    order = funcs(outputs)
+    order, boxes = funcs(wanted), demand(outputs)
     dims: dict[Func, list[int]] = {}
     parts: dict[Func, dict[Fixed, Func]] = {}
 
     def fixed(f: Func, index: Sequence[Expr]) -> Fixed:
         return tuple((d, index[d].attr) for d in dims[f])
 
+    def channels(f: Func, d: int) -> int:
+        """How many there are, if each is read by its number somewhere; or else 0."""
+        named = {index[d] for index in wanted[f] if index[d].op is Op.CONST}
+        is_each = boxes[f][d] == (ZERO, const(len(named) - 1)) and f.is_pure(d)
+        return len(named) * (is_each and 1 < len(named) <= SHORT and len(f.types) == 1)
+
     for f in reversed(order):
+        # A reader that loops over the channels must not keep the others from having them apart.
+        for d in range(f.rank if wanted[f] and not f.is_input else 0):
+            if any(index[d].op is not Op.CONST for index in wanted[f]) and (n := channels(f, d)):
+                wanted[f] = {_with(index, d, k): None for index in wanted[f] for k in range(n)}
         dims[f] = [
             d
             for d in range(0 if f.is_input else f.rank)
@@ -48,16 +59,26 @@ def split_channels(outputs: Sequence[Func]) -> list[Func]:
         for read in (read for part in parts[f].values() for read in reads_of(part)):
             wanted[read.func][read.args] = None
 
+    def read_of(f: Func, old: Sequence[Expr], new: Sequence[Expr], component: int) -> Expr:
+        for d in (d for d in dims[f] if old[d].op is not Op.CONST):
+            count = boxes[f][d][1].attr + 1
+            return mux(new[d], [read_of(f, _with(old, d, k), new, 0) for k in range(count)])
+        rest = [i for d, i in enumerate(new) if d not in dims[f]]
+        return parts[f][fixed(f, old)].read(rest, component)
+
     def relink(e: Expr, args: tuple[Expr, ...]) -> Expr | None:
         if e.op is not Op.READ:
             return None
-        rest = [i for d, i in enumerate(args) if d not in dims[e.func]]
-        return parts[e.func][fixed(e.func, e.args)].read(rest, e.attr[1])
+        return read_of(e.func, e.args, args, e.attr[1])
 
     rewriter = Rewriter(relink)
     for f in order:
         parts[f] = {key: part.map_exprs(rewriter) for key, part in parts[f].items()}
-    return [parts[f][()] for f in outputs]
+    return [parts[f][()] for f, _ in outputs]
+
+
+def _with(index: Sequence[Expr], d: int, value: int) -> tuple[Expr, ...]:
+    return (*index[:d], const(value), *index[d + 1 :])
 
 
 def _part(f: Func, fixed: Fixed) -> Func:
