@@ -70,7 +70,7 @@ def _schedule(nest: "Nest", on_gpu: bool) -> str:
         "stored in memory"
         if nest.is_sink
         else "kept in registers"
-        if on_gpu
+        if on_gpu or nest.reader is not None
         else "kept in the tile"
     )
     if nest.vector is None:

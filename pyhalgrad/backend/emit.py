@@ -46,7 +46,8 @@ class Emitter(Scope):
             self.reduction(f, nest)
         else:
             self.in_place(f, nest)
-        self.store(f, nest)
+        if nest.reader is None:
+            self.store(f, nest)
 
     def store(self, f: hl.Func, nest: Nest) -> None:
         translate = self.translator(nest)
@@ -170,8 +171,10 @@ class Emitter(Scope):
         self.finish(
             f, nest, [element(total[at], len(nest.values), k) for k in range(len(nest.values))]
         )
-        level = self.vectorise(f, nest)
-        self.in_registers(total, f, level, nest)
+        level = self.vectorise(f, nest) if nest.reader is None else self.outer
+        self.in_registers(total, self.host(f, nest), level, nest)
+        for v in () if nest.reader is None else at[1:]:
+            total.bound_extent(v, 1)
         update = total.update().never_partition_all()
         if level is self.outer and nest.vector is not None:
             v = self.vars[nest.vector.attr]

@@ -30,7 +30,8 @@ def with_prefetches(
     ahead = hl.Func("_".join(["ahead", *(str(read.func.attr[1]) for read in nest.ahead)]))
     x, *rest = (scope.vars[v.attr] for v in free_variables(*nest.ahead))
     ahead[(x, *rest)] = unused
-    ahead.compute_at(f, scope.outer).store_in(hl.MemoryType.Register).never_partition_all()
+    ahead.compute_at(scope.host(f, nest), scope.outer)
+    ahead.store_in(hl.MemoryType.Register).never_partition_all()
     ahead.bound_extent(x, nest.width).unroll(x)
     for v in rest:
         ahead.bound_extent(v, 1)

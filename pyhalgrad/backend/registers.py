@@ -72,6 +72,7 @@ def values_of(scope: Scope, f: hl.Func, nest: Nest) -> list[hl.Expr]:
     at = tuple(scope.vars[: len(nest.box)]) if nest.lanes else scope.place(nest)
     size = nest.block.size
     held, needed = _columns(scope, f, nest) if size > 1 else ({}, [])
+    needed += _sums(scope, nest)
     holders = []
     for i, layer in enumerate(
         _layers(nest.values, var(0) if nest.lanes else nest.vector, size == 1)
@@ -97,6 +98,14 @@ def values_of(scope: Scope, f: hl.Func, nest: Nest) -> list[hl.Expr]:
     for holder in (pixel, *(inner.compute_at(pixel, x) for inner in holders)):
         holder.bound(at[0], 0, nest.lanes).vectorize(at[0])
     return values
+
+
+def _sums(scope: Scope, nest: Nest) -> list[hl.Expr]:
+    """A read of each sum that is computed in this stage's loop."""
+    reads = (read for read in reads_in(nest.values) if read.func.attr[0] == "stage")
+    stages = {read.func.attr[1]: read for read in reads}
+    own = (read for i, read in stages.items() if scope.code.nests[i].reader is not None)
+    return list(map(scope.translator(nest), own))
 
 
 def _exponents(terms: Sequence[Expr], along: Expr) -> list[Expr]:
@@ -134,7 +143,8 @@ def terms_of(
 
     if rvar(0) not in nest.long and (exponents := _exponents(terms, nest.vector)):
         row = hold("exponents", exponents, steps[1:]).store_in(hl.MemoryType.Heap)
-        row.compute_at(*((total, r[1]) if len(r) > 1 else (f, scope.outer))).hoist_storage_root()
+        level = (total, r[1]) if len(r) > 1 else (scope.host(f, nest), scope.outer)
+        row.compute_at(*level).hoist_storage_root()
     for i, layer in enumerate(_layers(terms, nest.vector, False)):
         if fresh := [e for e in layer if e not in inside]:
             hold(f"common{i}", fresh, steps).compute_at(total, r[0])

@@ -35,6 +35,10 @@ class Scope:
         """An index in storage order; by default the pure variables."""
         return tuple((index or self.vars)[d] for d in nest.order)
 
+    def host(self, f: hl.Func, nest: Nest) -> hl.Func:
+        """The Func whose loop over vectors computes the stage `f`."""
+        return f if nest.reader is None else self.stages[nest.reader]
+
     def target(self, options: Sequence[Expr], step: Any, translate: Translator, ends: Range) -> Any:
         """Where an update's writes go. That is in no condition, so a promise can stay one."""
         places = [translate(i.args[0] if i.op is Op.PROMISE else i) for i in options]

@@ -11,6 +11,7 @@ from ..ir.types import F64, Op, Type
 from ..ir.walk import nodes
 from .costs import Machine
 from .edges import folds_in_place
+from .epilogues import hold_sums
 from .folds import volume
 from .nests import Anonymiser, Storage, nest_of, row_lengths, storage_order
 from .packs import lanes_of
@@ -29,6 +30,8 @@ def lower(
     strict: bool,
 ) -> tuple[list[Step], list[Buffer]]:
     bodies = {kernel: [_body(s, machine) for s in kernel.stages] for kernel in kernels}
+    for kernel in () if machine.gpu else kernels:
+        hold_sums(bodies[kernel])
     memory: dict[Func, Box] = {}
 
     def whole(body: Body) -> tuple[Box, Box]:

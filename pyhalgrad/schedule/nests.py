@@ -115,7 +115,8 @@ def row_lengths(bodies: Sequence[Body]) -> list[Expr | None]:
     longest: dict[int, Expr] = {}
     for body in bodies:
         stage, order = body.stage, storage_order(body.stage)[bool(_pack(body)) :]
-        if not stage.is_sink and len(order) > 1 and is_long(stage.whole[order[0]]):
+        is_held = not stage.is_sink and body.reader is None
+        if is_held and len(order) > 1 and is_long(stage.whole[order[0]]):
             size = round(math.log2(points([stage.tile[order[0]]])))
             rows[stage] = size, node(Op.OPAQUE, I32, (extent(body.box[order[0]]),))
             longest[size] = maximum(longest.get(size, ONE), rows[stage][1])
@@ -169,11 +170,12 @@ def nest_of(
         body.block,
         _pack(body),
         body.lanes,
-        _fills_gpu(body) if machine.gpu else _walks_columns(body),
+        _fills_gpu(body) if machine.gpu else body.in_strips or walks_columns(body),
         stage.is_sink,
         body.in_place,
         accumulates,
         layout,
+        None if body.reader is None else anonymous.position[body.reader.stage],
     )
 
 
@@ -198,7 +200,7 @@ def _fills_gpu(body: Body) -> bool:
     return len(long) > 1 and nominal_volume(long[:2]) > 1 << 19
 
 
-def _walks_columns(body: Body) -> bool:
+def walks_columns(body: Body) -> bool:
     """Whether a stage reads so many rows that only narrow strips of them stay cached."""
     stage, order = body.stage, storage_order(body.stage)
     if stage.is_sink or not stage.is_pure or len(order) < 2 or stage.vector is not var(order[0]):

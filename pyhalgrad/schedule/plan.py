@@ -58,6 +58,7 @@ class Nest(NamedTuple):
     accumulates: bool  # into what its buffer already holds
     # For a caller's array: each dimension's extent where the values spell it out, or else 0.
     layout: tuple[int, ...] | None
+    reader: int | None  # for a sum, the stage that computes it in its own loop, in registers
     ahead: tuple[Expr, ...] = ()  # reads whose values are not used, which it only prefetches
 
 

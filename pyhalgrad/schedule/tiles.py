@@ -37,6 +37,8 @@ class Body:
     block: Block
     in_place: bool  # it folds margins within the stages that it reads
     lanes: int = 0  # of the packs that it loads, if it runs pixel by pixel
+    reader: "Body | None" = None  # the stage in whose registers it is computed
+    in_strips: bool = False  # for the sake of a sum in its registers
     whole: Box = ()
     box: Box = ()
     domain: Box = ()
