@@ -116,7 +116,7 @@ def _step(
             outputs.append((buffer, box))
             fills += [(buffer, f.values[0])] if f is not None and f in tasks else []
             users[buffer] = body
-    for body, buffer, index in () if machine.gpu else prefetches(bodies, users, counts):
+    for body, buffer, index in () if machine.gpu else prefetches(bodies, users, counts, machine.lanes):
         alias = array("", buffer.type, [ONE] * len(index), ("buffer", len(inputs)))
         ahead = (*nests[body].ahead, alias[list(map(anonymous, index))])
         nests[body] = nests[body]._replace(ahead=ahead)

@@ -16,7 +16,7 @@ from .stages import points
 from .tiles import Body, tile_coordinate
 
 _CACHED = 4 << 20  # bytes
-_WORK = 2.0  # that a stage must have, at each point, for each plane that it fetches
+_WORK = 16  # that a stage must have, at each vector of pixels, for each plane that it fetches
 
 
 def _long(box: Box) -> list[int]:
@@ -24,17 +24,20 @@ def _long(box: Box) -> list[int]:
 
 
 def _is_alike(box: Box, extents: Sequence[int]) -> bool:
-    own = [nominal_extent(box[d]) for d in _long(box)]
+    own = _extents(box)
     return len(own) == len(extents) > 1 and all(
         abs(a - b) <= b / 8 for a, b in zip(own, extents, strict=True)
     )
 
 
+def _extents(box: Box) -> list[int]:
+    return [nominal_extent(box[d]) for d in _long(box)]
+
+
 def _can_fetch(body: Body) -> bool:
-    stage = body.stage
+    stage, long = body.stage, _long(body.stage.whole)
     is_plain = stage.is_pure and not stage.is_sink and body.block.size == 1
-    is_alike = _is_alike(stage.whole, stage.kernel.extents)
-    return is_plain and is_alike and stage.vector is var(_long(stage.whole)[0])
+    return is_plain and len(long) == len(stage.kernel.extents) > 1 and stage.vector is var(long[0])
 
 
 def _planes(buffer: Buffer, at: Sequence[Expr]) -> list[tuple[Expr, ...]]:
@@ -72,32 +75,36 @@ def _to_next_tile(sink: Body, counts: Sequence[Expr]) -> tuple[Expr, Expr]:
 
 
 def prefetches(
-    bodies: Sequence[Body], users: Mapping[Buffer, Body], counts: Sequence[Expr]
+    bodies: Sequence[Body], users: Mapping[Buffer, Body], counts: Sequence[Expr], lanes: int
 ) -> Iterator[tuple[Body, Buffer, tuple[Expr, ...]]]:
     """Stages, each with a buffer and the element of it to fetch at each of its points.
 
     `users` has the first stage to read or write each buffer.
     """
     extents, sink = bodies[0].stage.kernel.extents, next(b for b in bodies if b.stage.is_sink)
-    spare = {b: b.stage.work / points(b.stage.tile) for b in filter(_can_fetch, bodies)}
-    spare = {b: work * max(b.lanes - 1, 1) for b, work in spare.items()}
+    spare = {
+        b: b.stage.work * lanes / points(b.stage.tile[d] for d in _long(b.stage.whole))
+        for b in filter(_can_fetch, bodies)
+    }
     for buffer, user in users.items():
         size = nominal_volume(buffer.box) * buffer.type.bits / 8
-        if size <= _CACHED or not _is_alike(buffer.box, extents):
+        own = _extents(buffer.box)
+        able = [b for b in spare if b is not user and _is_alike(b.stage.whole, own)]
+        if size <= _CACHED or not able:
             continue
         count = len(_planes(buffer, [ZERO] * len(extents)))
         for plane in range(count):
-            need = _WORK
-            body = max((b for b in spare if b is not user), key=spare.__getitem__, default=None)
-            if body is None or spare[body] < need:
+            body = max(able, key=spare.__getitem__)
+            if spare[body] < _WORK:
                 continue
-            spare[body] -= need
+            spare[body] -= _WORK
             x, y, *rest = map(var, _long(body.stage.whole))
             down, y = y.attr, _paced(body, y.attr)
-            if _is_alike(user.stage.whole, extents) and not user.stage.is_sink:
+            if _is_alike(user.stage.whole, own) and not user.stage.is_sink:
                 # The rows of the halo above were read for an earlier tile, unlike those below.
                 y += user.box[_long(user.stage.whole)[1]][1] - body.box[down][1]
             if bodies.index(body) > bodies.index(user):
                 dx, dy = _to_next_tile(sink, counts)
-                x, y = x + dx, y + dy
+                sx, sy = (round(8 * a / b) for a, b in zip(own[:2], extents, strict=False))
+                x, y = x + dx * sx // 8, y + dy * sy // 8
             yield body, buffer, _planes(buffer, (x, y, *rest))[plane]
