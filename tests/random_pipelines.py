@@ -219,6 +219,14 @@ class RandomPipeline:
         k = hl.RDom([(0, self.pick(5, 8, self.count + 1))])
         return self.define(hl.sum(hl.sin(filters[(x, y, k.x, *self.rest)] + k.x)) / 4)
 
+    def offsets(self):
+        """Taps at places that a table or a parameter gives, as in a motion blur."""
+        r, table = hl.RDom([(-2, self.pick(5, 9, self.count + 1))]), hl.Func()
+        table[x] = hl.clamp(hl.i32(self.taps[x % TAPS] * 4), -3, 2)
+        moves = table[r.x], table[-r.x], hl.i32(hl.floor(r.x * hl.clamp(self.gain, -1, 1))), r.x, 0
+        value = self.source()[self.at(x + self.pick(*moves), y - self.pick(*moves))]
+        return self.define(hl.sum(self.taps[(r.x + 1) % TAPS] * value) / 4)
+
     def statistic(self):
         """A mean or an extreme of a row, a column or the whole image."""
         r, rows = hl.RDom([(0, self.width), (0, self.height)]), hl.RDom([(0, self.height)])
@@ -311,5 +319,5 @@ STAGES = [
     getattr(RandomPipeline, name)
     for name in ["pointwise", "reduction", "scan", "scatter"] * 2
     + ["stencil", "boundary", "interpolate", "reduction", "statistic", "splat", "in_place"]
-    + ["sweep", "tuples", "argmax", "weighted", "bank"]
+    + ["sweep", "tuples", "argmax", "weighted", "bank", "offsets"]
 ]

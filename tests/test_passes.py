@@ -26,7 +26,8 @@ def assert_as_unscheduled(f, *args):
     with interpreted():
         expected = fused(*args)
     for ours, theirs in zip(fused(*args), expected, strict=True):
-        np.testing.assert_allclose(ours, theirs, atol=3e-4 * max(np.abs(theirs).max(), 1))
+        tolerance = 3e-4 * max(np.abs(theirs).max(), 1)
+        np.testing.assert_allclose(ours, theirs, atol=tolerance, equal_nan=False)
     return phg.explain(fused, *args)
 
 
@@ -201,3 +202,69 @@ def test_an_index_may_come_from_an_element_for_each_channel(dtype, clamps_sum):
     np.testing.assert_allclose(f(image, given), expected, atol=1e-5)
     if dtype is np.float32:
         assert np.abs(f(image, np.array([np.nan, np.inf, -1e30], dtype))).max() <= 2
+
+
+def colour_filter(value):
+    a, p = hl.ImageParam(hl.Float(32), 3, "a"), hl.Param(hl.Float(32), "p")
+    f = define(value(hl.BoundaryConditions.repeat_edge(a), p), x, y, c)
+    return phg.operator(f, inputs=[a, p], channel_axis=-1)
+
+
+def test_a_sum_stays_in_its_readers_registers_even_if_a_branch_may_skip_it():
+    def value(a, p):
+        r = hl.RDom([(-4, 9)])
+        return hl.select(x > 5, hl.tanh(p * hl.sum(a[x + r.x, y, c])), 0.0)
+
+    f = colour_filter(value)
+    for size in SIZES:
+        image = rng.random((*size, 3), np.float32)
+        assert_as_unscheduled(f, image, 0.3)
+    assert "reduction, kept in registers" in phg.explain(f, image, 0.3)
+
+
+def test_offsets_that_are_the_same_along_a_row_need_no_gather():
+    def value(a, p):
+        r = hl.RDom([(0, 12)])
+        dx, dy = (hl.clamp(hl.i32(4.25 * f(r.x * 0.5)), -4, 4) for f in (hl.cos, hl.sin))
+        return hl.sum(hl.exp(-p * r.x) * a[x + dx, y + dy, c])
+
+    for size in SIZES:
+        plan = assert_as_unscheduled(colour_filter(value), rng.random((*size, 3), "f4"), 0.3)
+    assert "pixel by pixel" not in plan
+
+
+def test_a_motion_blur_at_any_slope_scatters_whole_rows():
+    def value(a, p):
+        r = hl.RDom([(-4, 9)])
+        row = hl.i32(hl.floor(r.x * p))
+        return hl.sum(hl.lerp(a[x + r.x, y + row, c], a[x + r.x, y + row + 1, c], r.x * p - row))
+
+    for size, slope in zip(SIZES, (0.3, -7.1, 0.7), strict=True):
+        assert_as_unscheduled(colour_filter(value), rng.random((*size, 3), "f4"), slope)
+
+
+def test_a_reader_that_loops_over_channels_leaves_them_apart_for_the_others():
+    image, guide = rng.random((9, 40, 3), np.float32), rng.random((9, 40), np.float32)
+    grid = rng.random((12, 4, 3, 3), np.float32)
+
+    def loss(guide, grid):
+        return np.mean((filters.bilateral_slice(image, guide, grid) - image) ** 2)
+
+    both = phg.value_and_grad(loss, (0, 1))
+    with interpreted():
+        value, gradients = both(guide, grid)
+    found = both(guide, grid)
+    for ours, theirs in zip((found[0], *found[1]), (value, *gradients), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5)
+    assert "output.2" in phg.explain(both, guide, grid)
+
+
+def test_what_a_stage_computes_beyond_an_edge_never_reaches_the_gradient():
+    """The slope is infinite just outside the image."""
+
+    def value(a, p):
+        mean = define(sum(a[x + i, y, c] for i in range(-3, 4)), x, y, c)
+        return p * hl.log(hl.max(x + 1, 0) * mean[x, y, c])
+
+    for size in SIZES:
+        assert_as_unscheduled(colour_filter(value), 0.1 + rng.random((*size, 3), "f4"), 0.3)

@@ -267,7 +267,7 @@ class Emitter(Scope):
         if nest.width > 1:
             self.vectorise(f, nest)
         elif nest.order and (var(nest.order[0]) in nest.long or nest.updates):
-            f.vectorize(self.vars[nest.order[0]], 8, hl.TailStrategy.GuardWithIf)
+            f.vectorize(self.vars[nest.order[0]], self.code.lanes, hl.TailStrategy.GuardWithIf)
 
     def update(self, f: hl.Func, nest: Nest, update: Update) -> None:
         """Several writes for each step become one more, innermost, loop."""
@@ -318,7 +318,8 @@ class Emitter(Scope):
             if nest.vector not in nest.long:
                 stage.vectorize(self.vars[nest.vector.attr], nest.width, hl.TailStrategy.RoundUp)
             elif nest.kind is not Kind.FOLD or nest.width == 1:
-                stage.vectorize(self.vars[nest.vector.attr], 8, hl.TailStrategy.GuardWithIf)
+                v = self.vars[nest.vector.attr]
+                stage.vectorize(v, self.code.lanes, hl.TailStrategy.GuardWithIf)
 
 
 def _all_at_once(old: Any, values: Sequence[hl.Expr]) -> tuple[hl.Expr, ...]:

@@ -21,6 +21,7 @@ from .scatters import is_wide
 from .sizes import demand
 
 _LANE = var(MAX_RANK - 1)
+_LOADS = (Op.READ, Op.SELF)
 _JOINED = (Op.ADD, Op.SUB, Op.MUL)
 # Reads of each element that repay packing a table: one that tiles compute, or a caller's array.
 _REUSE, _REUSE_OF_INPUT = 1.5, 8
@@ -99,8 +100,9 @@ def _box(f: Func, boxes: Mapping[Func, Box]) -> Box:
     return f.domain if f.is_input else boxes[f]
 
 
-def _is_irregular(index: Expr) -> bool:
-    return is_gather(index) or any(e.type.is_float and e.mask & VARS for e in nodes([index]))
+def _is_irregular(index: Expr, along: int = VARS) -> bool:
+    """Whether data or rounding decides how it changes with the variables of the mask `along`."""
+    return any((e.type.is_float or e.op in _LOADS) and e.mask & along for e in nodes([index]))
 
 
 def _is_interleaved(tables: Sequence[Table]) -> bool:
@@ -133,9 +135,9 @@ def _loads(order: Sequence[Func], boxes: Mapping[Func, Box]) -> Iterator[tuple[L
         loops = steps + loops if f.scatters else loops + steps
         along = next((v.mask for v, ends in loops if is_wide(ends)), 0)
         for read in reads_of(f):
-            moving = [i for i in read.args if i.mask & along]
+            is_uneven = any(_is_irregular(i, along) for i in read.args)
             is_plain = len(read.func.types) == 1 and not read.mask & (STATE | _LANE.mask)
-            if is_plain and read.type.is_float and any(map(_is_irregular, moving)):
+            if is_plain and read.type.is_float and is_uneven:
                 fixed = tuple((d, i) for d, i in enumerate(read.args) if i.op is Op.CONST)
                 table = read.func, fixed
                 reads[table][tuple(i for i in read.args if i.op is not Op.CONST)] = read

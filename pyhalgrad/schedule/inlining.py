@@ -3,8 +3,9 @@
 from functools import partial
 
 from ..ir.bounds import as_clamp
-from ..ir.expr import DOMAIN_VARS, MEMORY, Expr, const
+from ..ir.expr import DOMAIN_VARS, MEMORY, Expr, const, var
 from ..ir.func import Func, Kind, Range
+from ..ir.nominal import is_long
 from ..ir.simplify import mux, operands, rebuild, select
 from ..ir.types import Op
 from ..ir.walk import Rewriter, at, postorder, producers, reads_of
@@ -43,7 +44,7 @@ def _expand(stage: Stage, gpu: bool) -> None:
         rewriters.append(Rewriter(_with_centres))
     if stage.vector is not None and stage.is_pure and stage.lead.attr is not BY_PIXEL and not gpu:
         rewriters.append(Rewriter(partial(_among_planes, stage.vector), MEMORY))
-    if stage.lead.kind is Kind.MAP and stage.vector is not None and not gpu:
+    if stage.is_pure and stage.vector is var(0) and not gpu:
         rewriters.append(Rewriter(partial(_past_edges, stage)))
     stage.expanded = stage.funcs
     for rewriter in rewriters:
@@ -71,8 +72,11 @@ def _past_edges(stage: Stage, e: Expr, args: tuple[Expr, ...]) -> Expr | None:
 
     def plain(index: Expr) -> Expr:
         found, ends = _unclamped(index, args[0])
-        if ends is None or found.form[0] != {v: 1}:
+        terms = dict(found.form[0])
+        if ends is None or terms.pop(v, 0) != 1 or any(t.op is not Op.RVAR for t in terms):
             return index
+        if terms:  # A window's stage has that margin itself, and costs more than what it reads.
+            return index if any(is_long(stage.lead.domain[r.attr]) for r in terms) else found
         margins = (a - b for a, b in zip(ends, stage.whole[v.attr], strict=True))
         return found if all(max(map(abs, n.range)) <= _NARROW for n in margins) else index
 

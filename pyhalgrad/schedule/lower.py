@@ -116,7 +116,9 @@ def _step(
             outputs.append((buffer, box))
             fills += [(buffer, f.values[0])] if f is not None and f in tasks else []
             users[buffer] = body
-    for body, buffer, index in () if machine.gpu else prefetches(bodies, users, counts, machine.lanes):
+    for body, buffer, index in (
+        () if machine.gpu else prefetches(bodies, users, counts, machine.lanes)
+    ):
         alias = array("", buffer.type, [ONE] * len(index), ("buffer", len(inputs)))
         ahead = (*nests[body].ahead, alias[list(map(anonymous, index))])
         nests[body] = nests[body]._replace(ahead=ahead)
@@ -135,7 +137,7 @@ def _step(
         e.type == F64 and e.op in (Op.MUL, Op.DIV) and e.mask & VARYING for e in everything
     )
     params = tuple(p.type for p in anonymous.params)
-    code = Code(params, tuple(inputs), tuple(nests.values()), strict)
+    code = Code(params, tuple(inputs), tuple(nests.values()), strict, machine.lanes)
     names = [", ".join(f.name for f in body.funcs) for body in bodies]
     return Step(
         code, names, kernel.phase, counts, kernel.tasks, volume(ranges) * work,

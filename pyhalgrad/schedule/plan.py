@@ -75,6 +75,7 @@ class Code(NamedTuple):
     inputs: tuple[Input, ...]
     nests: tuple[Nest, ...]
     strict: bool
+    lanes: int  # float32 values in one of the machine's vectors
 
 
 @dataclass

@@ -16,6 +16,7 @@ from ..ir.walk import (
     outline,
     producers,
     substitute,
+    substitution,
 )
 from .costs import arithmetic
 from .factors import across, linear_steps, scaled
@@ -100,12 +101,20 @@ def prepare_scatters(outputs: Sequence[tuple[Func, Box]], lanes: int) -> list[Fu
     boxes = demand(outputs)
 
     def on_func(old: Func, f: Func) -> Func:
-        is_serial = f.kind is Kind.FOLD and f.scatters and not margins(f)
-        is_serial = is_serial and row_of(f, boxes[old]) is None
-        return _with_plain_writes(f, boxes[old], lanes) if is_serial else f
+        if f.kind is not Kind.FOLD or not f.scatters or margins(f):
+            return f
+        is_serial = row_of(f, boxes[old]) is None
+        return _with_plain_writes(f, boxes[old], lanes) if is_serial else _with_taps_inside(f)
 
     transformer = Transformer(on_func=on_func)
     return [transformer.func(f) for f, _ in outputs]
+
+
+def _with_taps_inside(f: Func) -> Func:
+    """A row then goes to all its places while it is cached."""
+    order = sorted(range(len(f.domain)), key=lambda d: is_long(f.domain[d]))
+    f = f.map_exprs(substitution({rvar(d): rvar(new) for new, d in enumerate(order)}))
+    return f.replace(domain=tuple(f.domain[d] for d in order))
 
 
 def _with_plain_writes(f: Func, box: Sequence[Range], lanes: int) -> Func:
