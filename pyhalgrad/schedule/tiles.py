@@ -9,6 +9,7 @@ from ..ir.bounds import Intervals, grown, hull, ranges_of
 from ..ir.expr import MEMORY, ONE, ZERO, Expr, const, node, var
 from ..ir.func import Box, Func, Kind, Range, extent
 from ..ir.nominal import is_long, nominal, nominal_extent
+from ..ir.prove import is_at_most
 from ..ir.simplify import clamp, maximum, minimum, select
 from ..ir.types import I32, Op
 from ..ir.walk import Rewriter, reads_of
@@ -131,6 +132,10 @@ def _size(body: Body, box: Box, domain: Box, is_whole: bool) -> None:
     sides, steps = list(box), list(domain)
     if is_whole:  # What only an empty domain reads has an empty box, which Halide would refuse.
         sides = [(low, maximum(high, low)) for low, high in sides]
+    for d in () if is_whole or stage.is_sink else stage.margins:  # They are clamped into the box.
+        if not is_at_most(*sides[d]):
+            low = minimum(sides[d][0], body.whole[d][1])
+            sides[d] = low, maximum(sides[d][1], low)
     if v is not None and v.op is Op.VAR and (body.width > 1 or body.period > 1):
         sides[v.attr] = _fitted(body, sides[v.attr], None if is_whole else body.whole[v.attr])
     d, size = body.block
