@@ -71,6 +71,11 @@ def test_reference_operator_agrees_with_the_cpu(name, monkeypatch):
 
 
 @needs_opencl
+def test_a_float64_scatter_agrees_with_the_cpu(monkeypatch):
+    assert_same_on_opencl(monkeypatch, filters.warp, list(map(np.float64, REFERENCE["warp"])))
+
+
+@needs_opencl
 def test_scans_maxima_and_histograms_agree_with_the_cpu(monkeypatch):
     x, y = hl.vars("x y")
     a, decay = hl.ImageParam(hl.Float(32), 2, "a"), hl.Param(hl.Float(32), "decay")

@@ -99,7 +99,8 @@ def compile_kernels(jobs: Mapping[Path, Code], target: Target) -> None:
             source = path.with_suffix(".hlpipe")
             if CHECKED:  # Prefetches go past the ends of buffers.
                 code = code._replace(nests=tuple(n._replace(ahead=()) for n in code.nests))
-            source.write_bytes(hl.serialize_pipeline((emit_gpu if target.device else emit)(code)))
+            pipeline = emit_gpu(code, target.device) if target.device else emit(code)
+            source.write_bytes(hl.serialize_pipeline(pipeline))
             names = [str(source), str(path), path.stem, _halide_target(code, target)]
             sinks = [nest.layout or (nest.pack, 0) for nest in code.nests if nest.is_sink]
             request = [

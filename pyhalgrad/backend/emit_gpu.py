@@ -24,13 +24,15 @@ _ROWS = 4
 _SERIAL_BLOCK = 32  # threads that each run a whole scan are few, so spread them over more blocks
 
 
-def emit_gpu(code: Code) -> hl.Pipeline:
-    return hl.Pipeline(GpuEmitter(code).run())
+def emit_gpu(code: Code, device: str) -> hl.Pipeline:
+    return hl.Pipeline(GpuEmitter(code, device).run())
 
 
 class GpuEmitter(Emitter):
-    def __init__(self, code: Code) -> None:
+    def __init__(self, code: Code, device: str) -> None:
         super().__init__(code)
+        # For 64 bits, Halide 21 calls the 32-bit atomics of OpenCL, whose compiler refuses them.
+        self.atomic_bits = 32 if device == "opencl" else 64
         self.levels: dict[str, Any] = {}
 
     def run(self) -> list[hl.Func]:
@@ -140,7 +142,8 @@ class GpuEmitter(Emitter):
         return Write(write.index, tuple(v.args[1] for v in write.values))
 
     def update(self, f: hl.Func, nest: Nest, update: Update) -> None:
-        if nest.kind is Kind.FOLD and any(v.op is Op.RVAR for v in nest.long):
+        has_atomics = all(value.type.bits <= self.atomic_bits for value in nest.values)
+        if nest.kind is Kind.FOLD and has_atomics and any(v.op is Op.RVAR for v in nest.long):
             self.atomic_update(f, nest, update)
         else:
             super().update(f, nest, update)

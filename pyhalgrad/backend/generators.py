@@ -138,7 +138,5 @@ def resolve_target(name: str) -> tuple[str, int, str | None]:
     if target.has_gpu_feature() and device is None:
         raise ValueError(f"HL_JIT_TARGET={name!r}: the GPUs supported are cuda and opencl")
     if device == "opencl":
-        target = target.with_feature(hl.TargetFeature.CLDoubles).with_feature(
-            hl.TargetFeature.CLAtomics64
-        )
+        target = target.with_feature(hl.TargetFeature.CLDoubles)
     return str(target), 8 if device else target.natural_vector_size(hl.Float(32)), device
