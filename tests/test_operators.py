@@ -20,6 +20,7 @@ from operator_checks import (
 
 import pyhalgrad as phg
 from pyhalgrad import filters
+from pyhalgrad.target import chosen_target
 
 SIZES = [(1, 1), (1, 7), (5, 1), (2, 3), (19, 26), (37, 131)]
 every_operator = pytest.mark.parametrize("name", CASES)
@@ -119,7 +120,9 @@ def test_wild_values_leave_the_next_call_unharmed(name):
             spoilt.flat[::5] = wild
             found = output_and_gradients(bound(name), {**arguments, key: spoilt})
             assert np.shape(found["output"]) == np.shape(before["output"])
-    assert_same_results(output_and_gradients(bound(name), arguments), before, tolerance=0)
+    is_atomic = (target := chosen_target()) and target.device  # A GPU adds in any order.
+    after = output_and_gradients(bound(name), arguments)
+    assert_same_results(after, before, tolerance=1e-6 if is_atomic else 0)
 
 
 @every_operator
