@@ -256,7 +256,7 @@ def test_a_reader_that_loops_over_channels_leaves_them_apart_for_the_others():
     found = both(guide, grid)
     for ours, theirs in zip((found[0], *found[1]), (value, *gradients), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-5)
-    assert "output.2" in phg.explain(both, guide, grid)
+    assert "rows.0.2_packed" in phg.explain(both, guide, grid)
 
 
 def test_what_a_stage_computes_beyond_an_edge_never_reaches_the_gradient():
