@@ -8,6 +8,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cache
 
 from ..ir.expr import ZERO, Expr, const, rvar, var
 from ..ir.func import Box, Func, Kind, Write, define, extent, state
@@ -28,7 +29,7 @@ def split_channels(outputs: Sequence[tuple[Func, Box]]) -> list[Func]:
     wanted: dict[Func, dict[tuple[Expr, ...], None]] = defaultdict(dict)
     for f, _ in outputs:
         wanted[f][f.here.args] = None
-    order, boxes = funcs(wanted), demand(outputs)
+    order, boxes = funcs(wanted), cache(lambda: demand(outputs))  # Few programs need the boxes.
     dims: dict[Func, list[int]] = {}
     parts: dict[Func, dict[Fixed, Func]] = {}
 
@@ -38,8 +39,8 @@ def split_channels(outputs: Sequence[tuple[Func, Box]]) -> list[Func]:
     def channels(f: Func, d: int) -> int:
         """How many there are, if each is read by its number somewhere; or else 0."""
         named = {index[d] for index in wanted[f] if index[d].op is Op.CONST}
-        is_each = boxes[f][d] == (ZERO, const(len(named) - 1)) and f.is_pure(d)
-        return len(named) * (is_each and 1 < len(named) <= SHORT and len(f.types) == 1)
+        can_part = 1 < len(named) <= SHORT and f.is_pure(d) and len(f.types) == 1
+        return len(named) if can_part and boxes()[f][d] == (ZERO, const(len(named) - 1)) else 0
 
     for f in reversed(order):
         # A reader that loops over the channels must not keep the others from having them apart.
@@ -61,7 +62,7 @@ def split_channels(outputs: Sequence[tuple[Func, Box]]) -> list[Func]:
 
     def read_of(f: Func, old: Sequence[Expr], new: Sequence[Expr], component: int) -> Expr:
         for d in (d for d in dims[f] if old[d].op is not Op.CONST):
-            count = boxes[f][d][1].attr + 1
+            count = boxes()[f][d][1].attr + 1
             return mux(new[d], [read_of(f, _with(old, d, k), new, 0) for k in range(count)])
         rest = [i for d, i in enumerate(new) if d not in dims[f]]
         return parts[f][fixed(f, old)].read(rest, component)
