@@ -28,8 +28,6 @@ from suite.contenders import CONTENDERS, OURS, works_of
 from suite.measure import Row, Settings
 from suite.problem import FORMS, OPERATORS, WORKS, Problem
 
-NEEDED = ("cases.py", "in_torch.py", "in_jax.py")
-
 
 def size(text: str) -> tuple[int, int]:
     if not (match := re.fullmatch(r"([1-9]\d*)x([1-9]\d*)", text)):
@@ -48,14 +46,6 @@ def parse_arguments() -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add, cpus = parser.add_argument, len(os.sched_getaffinity(0))
-    reference = Path(__file__).resolve().parents[2] / "shared" / "reference"
-    add(
-        "--reference",
-        type=Path,
-        default=reference,
-        metavar="DIR",
-        help=f"holds {', '.join(NEEDED)}",
-    )
     add("--operators", nargs="+", choices=OPERATORS, default=OPERATORS)
     add("--peers", nargs="+", choices=CONTENDERS, default=list(CONTENDERS), help="we always run")
     add("--works", nargs="+", choices=WORKS, default=WORKS)
@@ -79,11 +69,6 @@ def parse_arguments() -> argparse.Namespace:
     add("--markdown", type=Path, metavar="FILE")
     add("--chart", type=Path, metavar="FILE", help="a .png or .svg")
     args = parser.parse_args()
-    if not args.load and (missing := [n for n in NEEDED if not (args.reference / n).is_file()]):
-        parser.error(
-            f"{args.reference} has no {missing[0]}. The inputs, the oracle and the peers' "
-            "operators are not part of this project: give their folder with --reference DIR."
-        )
     for path in filter(None, (args.json, args.markdown, args.chart)):
         path.parent.mkdir(parents=True, exist_ok=True)
     return args
@@ -142,9 +127,7 @@ def run(args: argparse.Namespace) -> Row:
     memory = (
         args.memory_limit * 1e9 if args.memory_limit else 0.75 * psutil.virtual_memory().available
     )
-    settings = Settings(
-        args.reference, args.device, args.threads, args.seconds, args.time_limit, memory
-    )
+    settings = Settings(args.device, args.threads, args.seconds, args.time_limit, memory)
     results: Row = {"machine": describe_machine(settings), "rows": []}
     with tempfile.TemporaryDirectory() as scratch:
         for problem in problems(args, args.keep or Path(scratch)):

@@ -1,5 +1,6 @@
-"""The benchmark's verdicts. Nothing here is timed."""
+"""The benchmark's verdicts. No test here depends on a timing."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -39,8 +40,11 @@ def test_only_correct_peers_that_differentiate_set_the_ratio():
     assert report.ratio(peers | {"pyhalgrad": peers["li2018"]}) is None
 
 
-def test_a_missing_reference_folder_is_named(tmp_path):
+def test_the_benchmark_runs_from_the_repository_alone(tmp_path):
     script = Path(__file__).parent.parent / "benchmarks" / "run.py"
-    command = [sys.executable, script, "--reference", tmp_path]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode and f"{tmp_path} has no cases.py" in result.stderr
+    options = "--operators warp --sizes 24x40 --peers torch jax --works vjp --seconds 0.001"
+    command = [sys.executable, script, *options.split(), "--json", "results.json"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    rows = json.loads((tmp_path / "results.json").read_text())["rows"]
+    verdicts = {row["peer"]: row.get("failed") or row["wrong"] for row in rows}
+    assert verdicts == {"pyhalgrad": None, "torch": None, "jax": None}

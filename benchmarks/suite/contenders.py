@@ -87,8 +87,8 @@ def _batched(problem: Problem, module: Any, vmap: Callable, names: list[str]) ->
 
 
 def pytorch(problem: Problem, device: str, compiled: bool = False) -> Contender:
-    import in_torch
     import torch
+    from reference import in_torch
 
     arrays, other = problem.inputs()
     inputs = [torch.tensor(x, device=device) for x in arrays.values()]
@@ -120,8 +120,8 @@ def pytorch(problem: Problem, device: str, compiled: bool = False) -> Contender:
 
 
 def jax_jit(problem: Problem, device: str) -> Contender:
-    import in_jax
     import jax
+    from reference import in_jax
 
     arrays, other = problem.inputs()
     inputs, target = jax.device_put((list(arrays.values()), other), jax.devices(device)[0])

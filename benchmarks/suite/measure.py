@@ -5,7 +5,6 @@ import gc
 import multiprocessing
 import os
 import statistics
-import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -25,7 +24,6 @@ M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
 
 @dataclass(frozen=True)
 class Settings:
-    reference: Path
     device: str
     threads: int
     seconds: float
@@ -128,8 +126,6 @@ def _serve(
     for name in ("OMP_NUM_THREADS", "HL_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"):
         os.environ[name] = str(settings.threads)
     os.environ["JAX_PLATFORMS"] = settings.device
-    sys.dont_write_bytecode = True
-    sys.path.append(str(settings.reference))
     for row in job(settings, *args):
         pipe.send(row)
 

@@ -16,7 +16,7 @@ STRIP = 128
 
 
 def make_inputs(problem: Problem) -> None:
-    import cases
+    from reference import cases
 
     def one(seed: int) -> tuple[dict[str, Any], dict[str, int]]:
         arrays, options = cases.case(problem.operator, problem.height, problem.width, seed)
@@ -52,8 +52,8 @@ def _in_strips(function: Callable[..., Any], reach: int, *values: Any) -> Any:
 
 
 def solve(problem: Problem) -> None:
-    import in_torch
     import torch
+    from reference import in_torch
     from torch.utils.checkpoint import checkpoint
 
     make_inputs(problem)
