@@ -1,4 +1,4 @@
-"""The errors and warnings of differentiation."""
+"""The errors and warnings of differentiating and compiling."""
 
 import inspect
 from collections.abc import Hashable
@@ -6,6 +6,10 @@ from collections.abc import Hashable
 
 class NotDifferentiableError(TypeError):
     """A derivative was asked for that does not exist, or that has no rule."""
+
+
+class CompileError(RuntimeError):
+    """Halide or the C compiler could not make a program's machine code."""
 
 
 class ZeroGradientWarning(UserWarning):

@@ -1,14 +1,10 @@
 """Compile a plan's kernels to object files, and link them with its driver."""
 
-import json
 import os
-import queue
 import shlex
 import shutil
-import subprocess
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from hashlib import blake2b
 from pathlib import Path
@@ -16,21 +12,20 @@ from typing import Any
 
 import halide as hl
 
+from ..errors import CompileError
 from ..ir.expr import Expr
+from ..runtime import children
 from ..schedule.plan import Code
-from ..target import Target, available_cpus
+from ..target import Target
 from .emit import emit
 from .emit_gpu import emit_gpu
 
 NATIVE = Path(__file__).parent.parent / "native"
-_MOST_WORKERS = 8
+# What drivers for the CPU need from there. CMakeLists.txt lists them too.
+HOST_SOURCES = [NATIVE / f"{name}.c" for name in ("host", "layout", "pool")]
 # Keeps Halide's own bounds checks in kernels. The driver has already sized every buffer, so they
 # only slow compiling; tests turn them on to hold the two bounds analyses against each other.
 CHECKED = False
-
-
-class CompileError(RuntimeError):
-    pass
 
 
 def include_directories() -> list[Path]:
@@ -64,74 +59,31 @@ def _halide_target(code: Code, target: Target) -> str:
 
 def compile_kernels(jobs: Mapping[Path, Code], target: Target) -> None:
     """Compile each kernel to its path, whose stem is its symbol."""
-    count = min(len(jobs), available_cpus(), _MOST_WORKERS)
     # Without -P the script's folder would lead the path, and its modules would shadow others.
     command = [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))]
     # LLVM's own vectoriser only adds shuffles to the loops that run pixel by pixel.
     options = ["-slp-threshold=10000"]
     if target.name.startswith("x86") and not target.device:
         options.append("-pre-RA-sched=list-ilp")  # It interleaves long chains, such as exp's.
-    environment = os.environ | {
+    variables = {
         "PYTHONPATH": str(Path(hl.__file__).parent.parent),
         "HL_LLVM_ARGS": " ".join(options),
     }
-    pipes: dict[str, Any] = {
-        "stdin": subprocess.PIPE,
-        "stdout": subprocess.PIPE,
-        "stderr": subprocess.STDOUT,
-    }
-    workers = [subprocess.Popen(command, text=True, env=environment, **pipes) for _ in range(count)]
-    idle: queue.SimpleQueue[subprocess.Popen] = queue.SimpleQueue()
-    for worker in workers:
-        idle.put(worker)
-
-    def run(request: list) -> None:
-        worker = idle.get()
-        try:
-            _ask(worker, request)
-        finally:
-            idle.put(worker)
-
-    threads = ThreadPoolExecutor(max(count, 1))
-    try:
-        results = []
-        for path, code in sorted(jobs.items(), key=lambda job: -len(job[1].nests)):
-            source = path.with_suffix(".hlpipe")
-            if CHECKED:  # Prefetches go past the ends of buffers.
-                code = code._replace(nests=tuple(n._replace(ahead=()) for n in code.nests))
-            pipeline = emit_gpu(code, target.device) if target.device else emit(code)
-            source.write_bytes(hl.serialize_pipeline(pipeline))
-            names = [str(source), str(path), path.stem, _halide_target(code, target)]
-            sinks = [nest.layout or (nest.pack, 0) for nest in code.nests if nest.is_sink]
-            request = [
-                *names,
-                code.params,
-                code.inputs,
-                sinks,
-                sum(bool(n.ahead) for n in code.nests),
-            ]
-            results.append(threads.submit(run, request))
-        for result in results:
-            result.result()
-    finally:
-        for worker in workers:
-            worker.kill()
-        threads.shutdown(cancel_futures=True)
-        for worker in workers:
-            worker.communicate()
+    largest_first = sorted(jobs.items(), key=lambda job: -len(job[1].nests))
+    requests = (_request(path, code, target) for path, code in largest_first)
+    children.ask_workers(command, variables, requests, len(jobs))
 
 
-def _ask(worker: subprocess.Popen, request: list) -> None:
-    assert worker.stdin and worker.stdout
-    print(json.dumps(request), file=worker.stdin, flush=True)
-    said = []
-    for line in worker.stdout:
-        if line.startswith("done "):
-            if error := json.loads(line.removeprefix("done ")):
-                raise CompileError(f"Halide could not compile a kernel: {error}")
-            return
-        said.append(line)
-    raise CompileError(f"Halide stopped while compiling a kernel: {''.join(said[-10:])}")
+def _request(path: Path, code: Code, target: Target) -> list[Any]:
+    """Write a kernel's pipeline beside `path`, and give the arguments of worker.compile_kernel."""
+    source = path.with_suffix(".hlpipe")
+    if CHECKED:  # Prefetches go past the ends of buffers.
+        code = code._replace(nests=tuple(n._replace(ahead=()) for n in code.nests))
+    pipeline = emit_gpu(code, target.device) if target.device else emit(code)
+    source.write_bytes(hl.serialize_pipeline(pipeline))
+    names = [str(source), str(path), path.stem, _halide_target(code, target)]
+    sinks = [nest.layout or (nest.pack, 0) for nest in code.nests if nest.is_sink]
+    return [*names, code.params, code.inputs, sinks, sum(bool(n.ahead) for n in code.nests)]
 
 
 def c_compiler() -> list[str]:
@@ -149,9 +101,10 @@ def link(inputs: Iterable[Path], output: Path, flags: Sequence[str] = ()) -> Non
     includes = [f"-I{directory}" for directory in include_directories()]
     options = ["-shared", "-fPIC", "-O1", "-fwrapv", "-ffp-contract=off", "-w", "-s", *includes]
     command = [*c_compiler(), *options, *map(str, inputs), *flags, "-lm", "-o", str(output)]
-    result = subprocess.run(command, capture_output=True, text=True)
-    if result.returncode:
-        raise CompileError(f"linking failed: {shlex.join(command)}\n{result.stderr[-2000:]}")
+    # If it is killed, its temporary files go with the work folder.
+    status, said = children.run(command, {"TMPDIR": str(output.parent)})
+    if status:
+        raise CompileError(f"linking failed: {shlex.join(command)}\n{said[-2000:]}")
 
 
 def _run(target: Target) -> str:

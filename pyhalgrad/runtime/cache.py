@@ -2,13 +2,15 @@
 
 Files are named by a hash of all that they depend on, and appear by an atomic rename, so processes
 need no lock: a reader sees a whole file or none, and racing writers write the same thing.
+Compiling happens elsewhere and only copies its results here, so nothing fails for want of a cache.
 """
 
 import contextlib
+import errno
+import logging
+import math
 import os
-import shutil
 import tempfile
-import time
 from collections.abc import Iterator
 from functools import cache
 from hashlib import blake2b
@@ -16,15 +18,35 @@ from pathlib import Path
 
 import platformdirs
 
+from ..errors import CompileError
+from . import folders
+
 _DEFAULT_MEGABYTES = 1024
-_ABANDONED = 24 * 3600  # seconds after which a work folder's process is taken to be dead
 _SEAL = 16  # bytes
 _COMPILER = ("ir", "ad", "schedule", "backend", "tracing", "runtime", "native")
 
 
 def directory() -> Path:
-    path = Path(os.environ.get("PYHALGRAD_CACHE_DIR") or platformdirs.user_cache_dir("pyhalgrad"))
-    return path.absolute()
+    """Raises OSError if there is no such place."""
+    try:
+        path = os.environ.get("PYHALGRAD_CACHE_DIR") or platformdirs.user_cache_dir("pyhalgrad")
+    except RuntimeError as error:
+        raise NotADirectoryError(errno.ENOTDIR, "this user has no home folder") from error
+    return Path(os.path.expanduser(path)).absolute()
+
+
+def _bound() -> float:
+    """In bytes."""
+    text = os.environ.get("PYHALGRAD_CACHE_MB") or _DEFAULT_MEGABYTES
+    try:
+        megabytes = float(text)
+    except ValueError:
+        megabytes = math.nan
+    if not megabytes >= 0:
+        raise ValueError(
+            f"PYHALGRAD_CACHE_MB must be a number of megabytes, such as 1024 or 0, not {text!r}"
+        )
+    return megabytes * 2**20
 
 
 @cache
@@ -37,8 +59,11 @@ def compiler_version() -> bytes:
 
 def find(name: str) -> Path | None:
     """A cached file, which then counts as recently used."""
-    path = directory() / name
-    with contextlib.suppress(OSError):
+    try:
+        path = directory() / name
+    except OSError:
+        return None
+    with contextlib.suppress(OSError):  # A read-only cache still serves.
         os.utime(path)
     return path if _content(path) is not None else None
 
@@ -66,36 +91,70 @@ def fetch(path: Path) -> bool:
 
 
 def publish(path: Path) -> None:
-    """Add a copy of a finished file from a work folder."""
-    copy = path.with_name(path.name + ".new")
+    """Add a copy of a finished file from a work folder, if the cache can take it."""
     content = path.read_bytes()
-    with copy.open("wb") as file:
-        file.write(content + _seal(path, content))
-        file.flush()
-        os.fsync(file.fileno())
-    copy.replace(directory() / path.name)
+    try:
+        directory().mkdir(parents=True, exist_ok=True)
+        with folders.work_folder(directory()) as folder:
+            with (folder / path.name).open("wb") as file:
+                file.write(content + _seal(path, content))
+                file.flush()
+                os.fsync(file.fileno())
+            # On NFS, replacing a library would take it from another machine that has it loaded.
+            if path.suffix == ".json" or not find(path.name):
+                (folder / path.name).replace(directory() / path.name)
+    except FileNotFoundError:  # The cache was deleted meanwhile.
+        pass
+    except OSError as error:
+        _report_unwritable(error.strerror)
+
+
+@cache
+def _report_unwritable(reason: str | None) -> None:
+    """Once. It is logged, because a filter on warnings could make it stop a call that works."""
+    logging.getLogger("pyhalgrad").warning(
+        "pyhalgrad cannot write to its kernel cache (%s), so each process will compile again. "
+        "Set PYHALGRAD_CACHE_DIR to a folder that it can write to.",
+        reason,
+    )
+
+
+def _new_work_folder(stack: contextlib.ExitStack) -> Path:
+    """In the system's temporary folder; or in the cache, where only that can be written to."""
+    with contextlib.suppress(OSError):
+        return stack.enter_context(folders.work_folder(Path(tempfile.gettempdir()).absolute()))
+    try:
+        directory().mkdir(parents=True, exist_ok=True)
+        return stack.enter_context(folders.work_folder(directory()))
+    except OSError as error:
+        raise CompileError(
+            f"compiling needs a folder that it can write to ({error}). "
+            "Name one in PYHALGRAD_CACHE_DIR or TMPDIR."
+        ) from error
 
 
 @contextlib.contextmanager
 def work_folder() -> Iterator[Path]:
-    directory().mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="phg_work_", dir=directory()) as name:
-        yield Path(name)
-    prune()
+    """A folder to compile in. Leaving it tidies the cache."""
+    _bound()  # A bad one is refused before any work is done.
+    with contextlib.ExitStack() as stack:
+        folder = _new_work_folder(stack)
+        yield folder
+    with contextlib.suppress(OSError):  # It is not ours to tidy, or it has just been deleted.
+        folders.sweep(folder.parent)
+        prune()
 
 
 def prune() -> None:
     """Drop the files used least recently until the cache is within its bound."""
-    limit = float(os.environ.get("PYHALGRAD_CACHE_MB") or _DEFAULT_MEGABYTES) * 2**20
-    files = []
+    folders.sweep(directory())
+    room, files = _bound(), []
     for path in directory().glob("phg_*"):
         with contextlib.suppress(FileNotFoundError):
-            status = path.stat()
             if path.is_file():
+                status = path.stat()
                 files.append((status.st_mtime, status.st_size, path))
-            elif status.st_mtime < time.time() - _ABANDONED:
-                shutil.rmtree(path, ignore_errors=True)
     for _, size, path in sorted(files, reverse=True):
-        limit -= size
-        if limit < 0:
+        room -= size
+        if room < 0:
             path.unlink(missing_ok=True)

@@ -4,8 +4,6 @@ import contextlib
 import ctypes
 import importlib.util
 import json
-import os
-import threading
 from collections.abc import Callable
 from functools import cache
 from hashlib import blake2b
@@ -13,23 +11,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .. import _native  # type: ignore[attr-defined]
+from ..errors import CompileError
 from ..target import Target
 from . import cache as disk
 from .executable import Executable
+from .forks import compiler_lock
 
 if TYPE_CHECKING:
     from ..schedule.plan import Plan
 
 # Makes a plan for a target, and the facts that its Executable will need.
 Planner = Callable[[Target], tuple["Plan", dict[str, Any]]]
-
-# IR nodes are interned in tables that all threads share, so one thread builds IR at a time.
-compiler_lock = threading.RLock()
-os.register_at_fork(
-    before=compiler_lock.acquire,
-    after_in_parent=compiler_lock.release,
-    after_in_child=compiler_lock._at_fork_reinit,  # type: ignore[attr-defined]
-)
 
 _user_modules: list[ctypes.CDLL] = []
 
@@ -60,7 +52,7 @@ def find_prebuilt(key: str, targets: tuple[Target, ...]) -> Executable | None:
 
 
 def write_sources(folder: Path, symbol: str, planner: Planner, target: Target) -> list[Path]:
-    """Put a program's driver and its compiled kernels in one of the cache's work folders."""
+    """Put a program's driver and its compiled kernels in a work folder."""
     from ..backend.compile import compile_kernels, kernel_symbol
     from ..backend.driver import all_requirements, all_steps, c_string, write_driver
 
@@ -79,18 +71,42 @@ def write_sources(folder: Path, symbol: str, planner: Planner, target: Target) -
     return [driver, *objects]
 
 
-def _library(name: str, build: Callable[[Path], None]) -> ctypes.CDLL:
-    """Load a library from the cache, where `build` first puts it if need be."""
+def _published(name: str) -> ctypes.CDLL | None:
     if path := disk.find(name):
-        with contextlib.suppress(OSError):  # Another process may have just pruned it.
+        with contextlib.suppress(OSError):  # It was just pruned, or the cache is mounted noexec.
             return ctypes.CDLL(str(path))
+    return None
+
+
+def _load(path: Path) -> ctypes.CDLL:
+    """The published copy comes first: on NFS, a folder cannot go while a file in it is loaded."""
+    return _published(path.name) or ctypes.CDLL(str(path))
+
+
+def _fetch_or_build(path: Path, build: Callable[[Path], None]) -> ctypes.CDLL:
+    """Put a library at `path`, in a work folder, and load it."""
     from ..backend.compile import c_compiler
 
+    if disk.fetch(path):
+        with contextlib.suppress(OSError):  # It may have been linked for another system.
+            return _load(path)
     c_compiler()
+    build(path)
+    disk.publish(path)
+    try:
+        return _load(path)
+    except OSError as error:
+        raise CompileError(
+            f"compiled code cannot be loaded: {error}. If that folder is mounted noexec, set "
+            "PYHALGRAD_CACHE_DIR to one that is not, and that can be written to."
+        ) from error
+
+
+def _library(name: str, build: Callable[[Path], None]) -> ctypes.CDLL:
+    if library := _published(name):
+        return library
     with disk.work_folder() as folder:
-        build(folder / name)
-        disk.publish(folder / name)
-        return ctypes.CDLL(str(folder / name))
+        return _fetch_or_build(folder / name, build)
 
 
 @cache
@@ -100,10 +116,8 @@ def _gpu_runtime(target: Target) -> tuple[ctypes.CDLL, str, bytes]:
 
     name = f"{program_symbol('runtime', target)}.so"
     with disk.work_folder() as folder:
-        if not disk.fetch(folder / name):
-            build_gpu_runtime(folder / name, target)
-            disk.publish(folder / name)
-        return ctypes.CDLL(str(folder / name)), name, (folder / name).read_bytes()
+        library = _fetch_or_build(folder / name, lambda path: build_gpu_runtime(path, target))
+        return library, name, (folder / name).read_bytes()
 
 
 def load(key: str, planner: Planner, target: Target) -> Executable:
