@@ -11,8 +11,12 @@ from typing import Any
 import numpy as np
 
 from . import declare
-from .ir.types import Type
+from .ir.func import Func
+from .ir.program import Requirement
+from .ir.simplify import apply, cast, eq
+from .ir.types import F64, Op, Type
 from .tracing import arrays
+from .tracing.lowering import Lowering, Step
 from .tracing.values import FLOAT32, Traced, lift
 
 
@@ -54,7 +58,7 @@ class Parameter:
         number = value.number
         if self.is_whole_number and number is not None:
             least, most = self._whole_range
-            if not least <= float(number) <= most or float(number) % 1:
+            if not least <= number <= most or number % 1:
                 raise ValueError(
                     f"'{key}' must be a whole number that fits {self.dtype}, not {number!r}"
                 )
@@ -65,6 +69,8 @@ class Parameter:
     def converted(self, key: str, x: Traced, wanted: Type, of_filter: bool) -> Traced:
         """`x` in the units that the pipeline reads it in, as the type `wanted`."""
         assert self.dtype is not None
+        if self.is_whole_number and x.number is None and not np.can_cast(x.dtype, self.dtype):
+            return Traced(_whole_number, (key, self.dtype.name), [x], (), x.dtype)
         if not x.ndim or (x.is_weak and wanted.is_float):
             return x
         if self.dtype.kind == "f":
@@ -77,6 +83,17 @@ class Parameter:
             raise TypeError(f"'{key}' must be {self.dtype}, not {x.dtype}")
         real = arrays.real_behind(x) if wanted.is_float else None
         return x if real is None else arrays.as_integer(real, FLOAT32, arrays.WHITE[x.dtype], 1)
+
+
+def _whole_number(lowering: Lowering, step: Step, f: Func) -> Func:
+    """`f`, whose value is not known while tracing, and must fit an integer Param."""
+    key, dtype = step.params
+    value, limits = cast(F64, f.here), np.iinfo(dtype)
+    fits = (value >= float(limits.min)) & (value < float(limits.max + 1))
+    parts = (f"'{key}' must be a whole number that fits {dtype}, not ", "")
+    is_whole = eq(apply(Op.FLOOR, value), value)
+    lowering.requirements.append(Requirement(fits & is_whole, parts, (value,)))
+    return f
 
 
 def _holds_only(x: Traced, dtype: np.dtype) -> bool:

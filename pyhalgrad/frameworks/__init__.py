@@ -81,4 +81,4 @@ def _split(inputs: Sequence[Any]) -> tuple[tuple[float, ...], list[Any]]:
 
 
 def copied(array: Any) -> Any:
-    return _framework(type(array)).copied(array)
+    return _framework(array).copied(array)

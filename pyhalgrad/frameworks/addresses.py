@@ -65,7 +65,7 @@ class CudaCall:
         address: Callable[[Any], int],
     ) -> None:
         self.kernel, self.queue = kernel_for(program, cuda.target()), cuda.queue(device, stream)
-        self.graph, self.empty, self.address = program.graph, empty, address
+        self.graph, self.device, self.empty, self.address = program.graph, device, empty, address
         self.tape: Tape | None = None
 
     def run(self, inputs: Sequence[Any], phase: int = 0) -> list[Any]:

@@ -43,12 +43,23 @@ def _storage(dtype: np.dtype) -> Storage:
 def run(program: Program, numbers: Numbers, arrays: Sequence[Any]) -> Sequence[jax.Array]:
     inputs = tuple([_storage(x.dtype) for x in program.arrays])
     outputs = tuple([_storage(dtype) for _, dtype in program.results])
-    own = (buffers.copied(x) if isinstance(x, np.ndarray) else x for x in arrays)
     given = [
-        x if x.dtype == s.dtype else x.astype(s.dtype) for x, s in zip(own, inputs, strict=True)
+        _converted(x, s.dtype, known.label)
+        for x, s, known in zip(arrays, inputs, program.arrays, strict=True)
     ]
     stored = program.stored(inputs, outputs)
     return _primitive.bind(*_placed_alike(given), program=stored, numbers=numbers)
+
+
+def _converted(x: Any, dtype: Any, name: str) -> Any:
+    if not isinstance(x, np.ndarray):
+        return x if x.dtype == dtype else x.astype(dtype)
+    if x.dtype == dtype:
+        return buffers.copied(x)
+    narrow = x.astype(dtype, order="C")
+    if dtype.kind != "f" and not np.array_equal(narrow, x):
+        raise ValueError(f"{name} has values that {dtype} cannot hold; turn on jax_enable_x64")
+    return narrow
 
 
 def start(program: Program, numbers: Numbers, arrays: Sequence[Any]) -> None:
@@ -96,18 +107,29 @@ def _run_now(*arrays: Any, program: Program, numbers: Numbers) -> Sequence[jax.A
     if others or device.platform != "cpu":
         with jax.disable_jit(False):
             return _jitted(program, numbers)(*arrays)
-    results = program.host_call().run(program.inputs(numbers, [np.asarray(x) for x in arrays]))
+    results = program.host_call().run(program.inputs(numbers, [*map(_on_the_host, arrays)]))
     return [jax.device_put(y, device if placed else None, may_alias=True) for y in results]
+
+
+def _on_the_host(x: Any) -> np.ndarray:
+    """JAX's transforms pass on Python's floats and NumPy's float64 as they came, typed float32."""
+    return np.asarray(x) if isinstance(x, jax.Array) else np.asarray(x, jax.typeof(x).dtype)
 
 
 def _jvp(
     primals: Sequence[Any], tangents: Sequence[Any], *, program: Program, numbers: Numbers
 ) -> tuple[Sequence[Any], list[Any]]:
-    given = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
-    linear = program.tangents(tuple(given))
+    given = {  # An integer's tangent is a zero, even where JAX has made an array of it.
+        i: t
+        for i, t in enumerate(tangents)
+        if not isinstance(t, ad.Zero) and program.arrays[i].dtype.kind == "f"
+    }
     results = _primitive.bind(*primals, program=program, numbers=numbers)
-    found = _primitive.bind(*primals, *given.values(), program=linear, numbers=numbers)
-    placed = dict(zip(program.reals, found, strict=True))
+    placed = {}
+    if given:
+        linear = program.tangents(tuple(given))
+        found = _primitive.bind(*primals, *given.values(), program=linear, numbers=numbers)
+        placed = dict(zip(program.reals, found, strict=True))
     return results, [
         placed[i] if i in placed else ad.Zero(jax.typeof(y).to_tangent_aval())
         for i, y in enumerate(results)

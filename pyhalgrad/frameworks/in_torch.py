@@ -12,13 +12,14 @@ from ..runtime import buffers
 from ..tracing.graph import UNREAD, Call, Resume, filled
 from ..tracing.values import FLOAT32, OWN_DATA
 from .addresses import CudaCall, common_device
-from .program import Program, Shape, Storage, inverse
+from .program import ArrayType, Program, Shape, Storage, inverse
 
 NOUN = "a PyTorch tensor"
 
 _NAMES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64"
 TORCH_TYPES = {np.dtype(name): getattr(torch, name) for name in _NAMES.split()}
 _HALVES = (torch.float16, torch.bfloat16)
+_TOO_WIDE_FOR_A_DOUBLE = (torch.int64, torch.uint64)  # which is how a value is passed
 _NUMPY_TYPES = {b: a for a, b in TORCH_TYPES.items()}
 _COMPUTED_IN = _NUMPY_TYPES | dict.fromkeys(_HALVES, FLOAT32)
 _DENSE, _BY_VALUE = Storage(), Storage(by_value=True)
@@ -53,7 +54,7 @@ def _device(program: Program, arrays: Sequence[Any]) -> torch.device:
 
 def _storage(x: Tensor) -> Storage:
     if not x.ndim:
-        return _BY_VALUE if x.is_cpu else _DENSE
+        return _BY_VALUE if x.is_cpu and x.dtype not in _TOO_WIDE_FOR_A_DOUBLE else _DENSE
     if x.is_contiguous():
         return _DENSE
     order = tuple(sorted(range(x.ndim), key=lambda axis: -x.stride(axis)))
@@ -63,6 +64,8 @@ def _storage(x: Tensor) -> Storage:
 def _as_tensor(x: Any, device: torch.device) -> Tensor:
     if isinstance(x, np.ndarray):
         return torch.from_numpy(buffers.copied(x)).to(device, non_blocking=True)
+    if x.dtype in _TOO_WIDE_FOR_A_DOUBLE:
+        return x.to(device)
     return x.float() if x.dtype in _HALVES else x
 
 
@@ -158,13 +161,27 @@ def _launch(
     """The one place where tensors become a kernel's arguments. Phase 0 needs no cotangents."""
     tensors = [*tensors, *[None] * (len(program.arrays) - len(tensors))]
     if isinstance(call, CudaCall):
+        _check_devices(call, program, tensors)
         dense = [x if x is None else _dense(x) for x in tensors]
-        return call.run(program.inputs(numbers, dense), phase)
+        return call.run(program.inputs(numbers, dense, _type_of), phase)
     # Results come from our pool: fresh pages for them can cost as much as the filter.
-    arrays = [UNREAD if x is None else x.numpy(force=True) for x in tensors]
-    return [
-        torch.from_numpy(np.asarray(y)) for y in call.run(program.inputs(numbers, arrays), phase)
+    given = program.inputs(numbers, tensors, _type_of)
+    arrays = [
+        x if type(x) is float else UNREAD if x is None else x.numpy(force=True) for x in given
     ]
+    return [torch.from_numpy(np.asarray(y)) for y in call.run(arrays, phase)]
+
+
+def _type_of(x: Tensor) -> ArrayType:
+    return tuple(x.shape), _NUMPY_TYPES[x.dtype] if x.dtype in _NUMPY_TYPES else str(x.dtype)
+
+
+def _check_devices(call: CudaCall, program: Program, tensors: Sequence[Tensor | None]) -> None:
+    for x, known in zip(tensors, program.arrays, strict=True):
+        if x is not None and not known.params and x.get_device() != call.device:
+            raise ValueError(
+                f"{known.label} is on {x.device}, but this call runs on cuda:{call.device}"
+            )
 
 
 def _dense(x: Tensor) -> Tensor:
@@ -203,6 +220,10 @@ class Job:
     ) -> None:
         self.program, self.numbers, self.moving = program, numbers, moving
         self.call: Call | CudaCall | None = None
+
+    def __repr__(self) -> str:
+        """`torch.jit.trace` traces twice, and compares the two graphs as text."""
+        return f"Job({self.program}, {self.numbers})"
 
     def forward(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         phased = self.program.gradients(self.moving, True)

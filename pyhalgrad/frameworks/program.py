@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from hashlib import blake2b
 from typing import Any, NamedTuple
@@ -25,6 +25,8 @@ from ..tracing.values import Traced, leaf
 _REMEMBERED = 256
 
 Shape = tuple[int, ...]
+ArrayType = tuple[Shape, Any]  # a shape and a dtype
+_shape_and_dtype = operator.attrgetter("shape", "dtype")
 
 
 class Storage(NamedTuple):
@@ -82,6 +84,7 @@ class Program:
         self.derived: dict[tuple, Program] = {}
         position = {id(x): i for i, x in enumerate([*numbers, *arrays])}
         self._reads = [position[id(x)] for x in self.graph.leaves]
+        self._array_types = [(x.shape, x.dtype) for x in arrays]
         self._calls: dict[Target | None, Call] = {}
         self.kernels: dict[Target | None, Any] = {}  # see `addresses.kernel_for`
 
@@ -98,10 +101,22 @@ class Program:
         """Keep this program for good, since nothing says when the code that names it is gone."""
         return _published.setdefault(self.digest, self).digest
 
-    def inputs(self, numbers: Sequence[float], arrays: Sequence[Any]) -> list[Any]:
-        """In the order that the kernel takes them."""
+    def inputs(
+        self,
+        numbers: Sequence[float],
+        arrays: Sequence[Any],
+        type_of: Callable[[Any], ArrayType] = _shape_and_dtype,
+    ) -> list[Any]:
+        """The kernel's arguments, in its order. An array that this phase does not read is None.
+
+        A kernel sees only addresses, so every framework's arrays are checked here. Between tracing
+        and running, a framework may have converted them, or replayed the call on others.
+        """
         given = [*numbers]
-        given += [float(x) if a.params else x for a, x in zip(self.arrays, arrays, strict=True)]
+        for x, known, wanted in zip(arrays, self.arrays, self._array_types, strict=True):
+            if x is not None and type_of(x) != wanted:
+                raise mismatch(known.label, type_of(x), wanted)
+            given.append(float(x) if known.params else x)
         return [given[i] for i in self._reads]
 
     def host_call(self) -> Call:
@@ -202,12 +217,19 @@ class Program:
     def resized(self, shapes: tuple[Shape, ...]) -> Program:
         if all(x.shape == shape for x, shape in zip(self.arrays, shapes, strict=True)):
             return self
-        arrays = [copy.copy(x) for x in self.arrays]
+        arrays = [_like(x) for x in self.arrays]
         result = self._with(arrays, self._on(arrays))
         found = self.shapes_for(shapes, self.graph.nodes)
         for node, shape in zip(result.graph.nodes, found, strict=True):
             node.shape = shape
         return self._with(arrays, result.graph.outputs)
+
+
+def mismatch(name: str, found: ArrayType, wanted: ArrayType) -> Exception:
+    return (TypeError if found[0] == wanted[0] else ValueError)(
+        f"{name} is {found[1]} with shape {found[0]}, but this call was traced for {wanted[1]} "
+        f"with shape {wanted[0]}. Call the operator again on the arrays as they are now."
+    )
 
 
 def inverse(order: Sequence[int]) -> list[int]:

@@ -16,17 +16,20 @@ from functools import cache, lru_cache, partial
 from typing import Any
 
 import jax
+import numpy as np
 
 from ..runtime import cuda
 from ..runtime.executable import HOST
 from .addresses import Kernel, Queue, kernel_for
-from .program import Program, published
+from .program import ArrayType, Program, mismatch, published
 
 _TARGET = "pyhalgrad"
 _METADATA_EXTENSION = 1
-_ERROR_CODES = {ValueError: 3, MemoryError: 8}  # invalid argument; resource exhausted
+_ERROR_CODES = {ValueError: 3, TypeError: 3, MemoryError: 8}  # invalid argument; resource exhausted
 _INTERNAL_ERROR = 13
 _LARGE_RESULT = 4 << 20  # bytes, from which NumPy too asks for huge pages
+_TYPE_NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64"
+_TYPES = dict(enumerate(map(np.dtype, _TYPE_NAMES.split()), 1))  # by XLA_FFI_DataType
 _libc = ctypes.CDLL(None)
 
 
@@ -66,7 +69,7 @@ _Api = _struct(
 _ErrorArgs = _struct(message=c_char_p, code=c_int)
 _StreamArgs = _struct(context=c_void_p, stream=c_void_p)
 _DeviceArgs = _struct(context=c_void_p, device=c_int)
-_Buffer = _struct(dtype=c_int, data=c_void_p)
+_Buffer = _struct(dtype=c_int, data=c_void_p, rank=c_int64, extents=POINTER(c_int64))
 _Buffers = _struct(count=c_int64, types=c_void_p, items=POINTER(POINTER(_Buffer)))
 _Attributes = _struct(count=c_int64, types=c_void_p, names=c_void_p, items=POINTER(POINTER(_Text)))
 _Frame = _struct(
@@ -109,19 +112,26 @@ def _use_huge_pages(address: int, size: int) -> None:
         _libc.madvise(c_void_p(address + skipped), c_size_t(size - skipped), mmap.MADV_HUGEPAGE)
 
 
+def _type_of(buffer: Any) -> ArrayType:
+    return tuple(buffer.extents[: buffer.rank]), _TYPES.get(buffer.dtype, "another type")
+
+
 def _execute(frame: Any, platform: str) -> None:
     """The one place where XLA's buffers become a kernel's arguments."""
     text = frame.attributes.items[0].contents
     kernel, numbers = _job(ctypes.string_at(text.start, text.length), platform)
     arrays, results = (
-        [item.contents.data for item in buffers.items[: buffers.count]]
+        [item.contents for item in buffers.items[: buffers.count]]
         for buffers in (frame.args, frame.results)
     )
-    if platform == "cpu" and hasattr(mmap, "MADV_HUGEPAGE"):
-        for address, (shape, dtype) in zip(results, kernel.program.results, strict=True):
-            _use_huge_pages(address, math.prod(shape) * dtype.itemsize)
+    for result, (shape, dtype) in zip(results, kernel.program.results, strict=True):
+        if _type_of(result) != (shape, dtype):
+            raise mismatch("the result", _type_of(result), (shape, dtype))
+        if platform == "cpu" and hasattr(mmap, "MADV_HUGEPAGE"):
+            _use_huge_pages(result.data, math.prod(shape) * dtype.itemsize)
+    args = kernel.program.inputs(numbers, arrays, _type_of) + results
     queue = HOST if platform == "cpu" else _queue(frame)
-    kernel.launch(kernel.program.inputs(numbers, arrays) + results, queue)
+    kernel.launch([x if type(x) is float else x.data for x in args], queue)
 
 
 def _handle(platform: str, address: int) -> int | None:
