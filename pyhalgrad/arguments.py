@@ -5,7 +5,7 @@ import math
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -33,14 +33,9 @@ class Parameter:
     def is_positional(self) -> bool:
         return self.kind not in ("count", "option")
 
-    @cached_property
+    @property
     def is_whole_number(self) -> bool:
         return not self.ndim and self.dtype is not None and self.dtype.kind in "iu"
-
-    @cached_property
-    def _whole_range(self) -> tuple[int, int]:
-        limits = np.iinfo(self.dtype or int)
-        return limits.min, limits.max
 
     def lifted(self, key: str, value: Any) -> Traced:
         if self.kind == "count":
@@ -57,7 +52,7 @@ class Parameter:
         value = lift(value, f"'{key}'")
         number = value.number
         if self.is_whole_number and number is not None:
-            least, most = self._whole_range
+            least, most = _whole_range(self.dtype)
             if not least <= number <= most or number % 1:
                 raise ValueError(
                     f"'{key}' must be a whole number that fits {self.dtype}, not {number!r}"
@@ -85,11 +80,17 @@ class Parameter:
         return x if real is None else arrays.as_integer(real, FLOAT32, arrays.WHITE[x.dtype], 1)
 
 
+@cache
+def _whole_range(dtype: Any) -> tuple[int, int]:
+    limits = np.iinfo(dtype)
+    return limits.min, limits.max
+
+
 def _whole_number(lowering: Lowering, step: Step, f: Func) -> Func:
     """`f`, whose value is not known while tracing, and must fit an integer Param."""
     key, dtype = step.params
-    value, limits = cast(F64, f.here), np.iinfo(dtype)
-    fits = (value >= float(limits.min)) & (value < float(limits.max + 1))
+    value, (least, most) = cast(F64, f.here), _whole_range(dtype)
+    fits = (value >= float(least)) & (value < float(most + 1))
     parts = (f"'{key}' must be a whole number that fits {dtype}, not ", "")
     is_whole = eq(apply(Op.FLOOR, value), value)
     lowering.requirements.append(Requirement(fits & is_whole, parts, (value,)))

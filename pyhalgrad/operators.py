@@ -6,17 +6,19 @@ import numbers
 import sys
 import warnings
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import halide as hl
 import numpy as np
 
 from . import arguments, declare
 from .arguments import Parameter
+from .axes import Shape
 from .backend import generators
 from .backend.generators import Source
 from .ir.types import F32
-from .shapes import Geometry, Shape, declared_geometry, plain_geometry, plain_layout
+from .shapes import Geometry, declared_geometry, plain_geometry, plain_layout
 from .target import chosen_target
 from .tracing.graph import Graph, is_recording
 from .tracing.templates import Template, Use, apply_template, take_output
@@ -49,9 +51,10 @@ class Operator:
         relax: bool = False,
         channel_axis: int | None = None,
         name: str | None = None,
+        images: Sequence[str] | None = None,
     ) -> None:
-        self._arguments = source, dict(settings or {}), shape, relax, channel_axis, name
-        self._shape, self._channel_axis = shape, channel_axis
+        self._arguments = source, dict(settings or {}), shape, relax, channel_axis, name, images
+        self._shape, self._channel_axis, self._images = shape, channel_axis, images
         self._declared = generators.declarations(source) if isinstance(source, type) else {}
         self._is_filter = any(isinstance(d, declare.Image) for d in self._declared.values())
         self._variants: dict[tuple, tuple[Source, Template]] = {}
@@ -67,6 +70,12 @@ class Operator:
         read, _ = self._variant(tuple((key, p.default) for key, p in options.items()))
         self.name = self.__name__ = name or read.name
         self.__doc__ = inspect.getdoc(source.__mro__[1]) if isinstance(source, type) else None
+        buffers = [port.name for port in read.inputs if (port.rank or 0) >= 2]
+        if unknown := [key for key in images or () if key not in buffers]:
+            raise ValueError(
+                f"`images` names {unknown[0]!r}, but the inputs of {self.name} that can be images "
+                f"are {buffers}"
+            )
         self.is_relaxed = relax
         self.raw_output = relax and any(not t.is_float for port in read.outputs for t in port.types)
         found = {
@@ -245,8 +254,8 @@ class Operator:
                 )
             else:
                 geometry = plain_geometry(
-                    source.inputs, list(shapes.values()), source.outputs, template.fixed_extents,
-                    channel_axis, wanted,
+                    template, source.inputs, list(shapes.values()), source.outputs, channel_axis,
+                    self._images, wanted,
                 )  # fmt: skip
             if len(self._forms) >= _REMEMBERED_CALLS:
                 self._forms.clear()
@@ -327,13 +336,15 @@ def operator(
     shape: Sequence[Any] | Callable[..., Any] | None = None,
     relax: bool = False,
     channel_axis: int | None = None,
+    images: Iterable[Any] | None = None,
     **generator_params: Any,
 ) -> Operator:
     """Make a differentiable function of an `@hl.generator` class, or of Funcs and their `inputs`.
 
-    `f[x, y, c]` is an array `(C, H, W)`, unless `channel_axis` says where the channels are. `shape`
-    is the output's, or a function of the arguments that gives it. With `relax`, integer pixel
-    arithmetic counts as real, so that it has useful gradients.
+    `f[x, y, c]` is an array `(C, H, W)`, unless `channel_axis` says where an image's channels are.
+    `images` lists the inputs that are images, by name or as ImageParams; a call asks for it where
+    that is not evident. `shape` is the output's, or a function of the arguments that gives it. With
+    `relax`, integer pixel arithmetic counts as real, so that it has useful gradients.
     """
     if not generators.is_generator(source):
         if generator_params:
@@ -342,4 +353,12 @@ def operator(
         source = generators.from_funcs(source, inputs)
     elif inputs is not None:
         raise TypeError("a generator declares its own inputs, so leave `inputs` out")
-    return Operator(source, generator_params, shape, relax, channel_axis)
+    names = None if images is None else _input_names(images)
+    return Operator(source, generator_params, shape, relax, channel_axis, images=names)
+
+
+def _input_names(images: Any) -> tuple[str, ...]:
+    listed = list(images) if isinstance(images, list | tuple | set | frozenset) else [images]
+    if not all(isinstance(x, str | hl.ImageParam) for x in listed):
+        raise TypeError(f"`images` must list inputs, by name or as ImageParams, not {images!r}")
+    return tuple(x if isinstance(x, str) else x.name().partition("$")[0] for x in listed)

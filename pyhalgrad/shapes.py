@@ -1,23 +1,27 @@
 """How an operator's arrays map onto its Halide dimensions, and what shape its results have."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from numpy.exceptions import AxisError
 
 from . import declare
+from .axes import CHANNELS_FIRST, LONGEST_TABLE, Shape, images_among
 from .backend.generators import Port
-from .tracing.templates import Layout
+from .tracing.templates import Layout, Template
 from .tracing.values import CHANNELS, OWN, Axis, Link
-
-_SMALL = 64  # a kernel or a table, as opposed to an image
-
-Shape = tuple[int, ...]
 
 
 def plain_layout(rank: int, batched: bool = False) -> Layout:
     return Layout(tuple(reversed(range(batched, rank + batched))), 0 if batched else None)
+
+
+def _from_the_end(channel_axis: int | None, images: Iterable[Shape]) -> int | None:
+    """With a batch `(N, C, H, W)`, channel_axis=1 also stands for a shared image `(C, H, W)`."""
+    is_batched = any(len(shape) == 4 for shape in images)
+    is_valid = channel_axis is not None and is_batched <= channel_axis < 3 + is_batched
+    return channel_axis - 3 - is_batched if is_valid else channel_axis  # type: ignore[operator]
 
 
 def image_layout(name: str, shape: Shape, channel_axis: int | None) -> Layout:
@@ -31,7 +35,8 @@ def image_layout(name: str, shape: Shape, channel_axis: int | None) -> Layout:
     if channel_axis is None and shape[-1] > CHANNELS:
         raise ValueError(
             f"'{name}' has shape {shape}, whose last axis is too long to be taken for channels. "
-            "Say where they are with channel_axis, as in channel_axis=0 for (C, H, W)."
+            "Say where they are with channel_axis, as in channel_axis=0 for (C, H, W). "
+            "A batch of grey images has the shape (N, H, W, 1)."
         )
     channel = -1 if channel_axis is None else channel_axis
     if not -len(shape) <= channel < len(shape) or (len(shape) == 4 and channel % 4 == 0):
@@ -107,8 +112,7 @@ class Geometry:
         """The axes of a result that is laid out like input `i`."""
         axes, batch = self.inputs[i]
         if axes[2] is None and channels > 1:
-            first = channel_axis in (0, -3) or (channel_axis == 1 and self.batch is not None)
-            return (2, 1, 0) if first else (1, 0, 2)
+            return {CHANNELS_FIRST: (2, 1, 0), -2: (2, 0, 1)}.get(channel_axis or -1, (1, 0, 2))
         return [None if axis is None else axis - (batch is not None) for axis in axes]
 
 
@@ -125,6 +129,8 @@ def declared_geometry(
 ) -> Geometry:
     """For a generator whose inputs are declared as images, planes and arrays."""
     g, first = Geometry(), None
+    images = (s for name, s in shapes.items() if isinstance(declared.get(name), declare.Image))
+    channel_axis = _from_the_end(channel_axis, images)
     for name, shape in shapes.items():
         kind = declared.get(name)
         if isinstance(kind, declare.Image):
@@ -190,23 +196,27 @@ def _roles(extents: Sequence[int], is_main: bool) -> list[int | str]:
     channel = next((d for d in (2, 0) if len(extents) > 2 and extents[d] <= CHANNELS), None)
     spatial = [d for d in range(len(extents)) if d != channel][:2] if is_main else []
     return [
-        n if d == channel else "image" if d in spatial or n > _SMALL else "small"
+        n if d == channel else "image" if d in spatial or n > LONGEST_TABLE else "small"
         for d, n in enumerate(extents)
     ]
 
 
 def plain_geometry(
+    template: Template,
     ports: Sequence[Port],
     shapes: Sequence[Shape],
     outputs: Sequence[Port],
-    fixed: Sequence[Mapping[int, int]],
     channel_axis: int | None,
+    stated_images: Collection[str] | None,
     wanted: Sequence[Shape] | None,
 ) -> Geometry:
-    """For any other pipeline. `fixed` has its declared extents, for inputs and then outputs."""
-    g = Geometry()
-    for (name, _, rank), shape in zip(ports, shapes, strict=True):
-        if rank == 3 and channel_axis is not None:
+    """For any other pipeline."""
+    g, fixed = Geometry(), template.fixed_extents
+    volumes = (shape for port, shape in zip(ports, shapes, strict=True) if port.rank == 3)
+    channel_axis = _from_the_end(channel_axis, volumes)
+    images = images_among(template, ports, shapes, channel_axis, stated_images)
+    for i, ((name, _, rank), shape) in enumerate(zip(ports, shapes, strict=True)):
+        if i in images:
             g.add_input(name, shape, image_layout(name, shape, channel_axis))
         elif len(shape) == (rank or 0) or (g.batch and rank and len(shape) == rank + 1):
             g.add_input(name, shape, plain_layout(rank or 0, len(shape) > (rank or 0)))
@@ -215,7 +225,12 @@ def plain_geometry(
                 f"'{name}' must {f'have {rank} axes' if rank else 'be a number'}, not shape {shape}"
             )
     ranks = [port.rank or 0 for port in ports]
-    main = next((i for i, rank in enumerate(ranks) if rank >= min(max(ranks), 2)), 0)
+    named = stated_images or [ports[i].name for i in images]
+    arrays = {
+        i for i, port in enumerate(ports) if named and port.rank == 3 and port.name not in named
+    }
+    order = sorted(range(len(ports)), key=arrays.__contains__)
+    main = next((i for i in order if ranks[i] >= min(max(ranks), 2)), 0)
     sides = [g.extent(main, d) for d in range(min(ranks[main], 2))] if ports else []
     for i, rank in enumerate(ranks):
         extents = [g.extent(i, d) for d in range(rank)]
@@ -230,10 +245,10 @@ def plain_geometry(
             if is_alike and d < len(sides):
                 g.link(i, d, g.axis(main, d))
     for j, port in enumerate(outputs):
+        like = next((i for i in order if ranks[i] == (port.rank or 0) > 0), None)
+        result, own = wanted[j] if wanted else None, fixed[len(ports) + j]
         for _ in port.types:
-            _add_plain_output(
-                g, port, fixed[len(ports) + j], channel_axis, wanted[j] if wanted else None, main
-            )
+            _add_plain_output(g, port, own, channel_axis, result, like, main)
     return g
 
 
@@ -243,10 +258,11 @@ def _add_plain_output(
     fixed: Mapping[int, int],
     channel_axis: int | None,
     shape: Shape | None,
+    like: int | None,
     main: int,
 ) -> None:
+    """Without a `shape`, the output has that of the input `like`."""
     rank = port.rank or 0
-    like = next((i for i, layout in enumerate(g.inputs) if len(layout.axes) == rank > 0), None)
     layout = plain_layout(rank)
     if shape is not None:
         shape = shape[1:] if g.batch and len(shape) > rank else shape
@@ -256,9 +272,7 @@ def _add_plain_output(
                 f"`shape` must give '{port.name}' {rank} positive extents, not {shape}"
             )
         if rank == 3 and channel_axis is not None:
-            layout = image_layout(
-                port.name, shape, channel_axis - (channel_axis > 0 and g.batch is not None)
-            )
+            layout = image_layout(port.name, shape, channel_axis)
         extents = [1 if axis is None else shape[axis] for axis in layout.axes]
     elif like is None and len(fixed) < rank:
         raise ValueError(

@@ -1,5 +1,6 @@
 """The package's own build, and users' modules, against SciPy and derivatives taken by hand."""
 
+import ctypes
 import shutil
 import sys
 
@@ -46,6 +47,18 @@ class Gain:
 
     def generate(self):
         self.output[x, y] = hl.u16(self.image[x, y] * self.amount)
+
+
+@hl.generator(name="weigh")
+class Weigh:
+    bank = hl.InputBuffer(hl.Float(32), 3)
+    photo = hl.InputBuffer(hl.Float(32), 3)
+    seed = hl.InputScalar(hl.UInt(64))
+    output = hl.OutputBuffer(hl.Float(32), 3)
+
+    def generate(self):
+        c = hl.Var("c")
+        self.output[x, y, c] = self.photo[x, y, c] * self.bank[1, 2, c] + hl.f32(self.seed % 256)
 '''
 
 
@@ -85,7 +98,7 @@ def example(package, tmp_path_factory):
 @pytest.fixture(scope="module")
 def awkward(package, tmp_path_factory):
     source = tmp_path_factory.mktemp("awkward") / "my project's é"
-    write_project(source, "awkward GENERATORS filters.py PARAMS factor=2 RELAX")
+    write_project(source, "awkward GENERATORS filters.py PARAMS factor=2 IMAGES photo RELAX")
     configure(source, source / "build", located(package))
     build(source / "build")
     return source / "build"
@@ -244,6 +257,29 @@ def test_c_handles_constants_integers_and_several_outputs(awkward):
     assert d_amount == image.sum()
 
 
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+def test_c_keeps_a_parameter_arrays_axes_and_all_64_bits_of_a_seed(awkward, layout):
+    library, rng = Library(awkward, "awkward"), np.random.default_rng(0)
+    photo, output, d_photo = (layout(rng.random((3, 7, 9), np.float32)) for _ in range(3))
+    bank, d_bank = rng.random((2, 8, 5, 6), np.float32)
+    seed, weights = ctypes.c_uint64(2**63 + 77), bank[:3, 2, 1, None, None]
+    assert library.weigh(bank, photo, seed, output) == OK
+    np.testing.assert_allclose(output, photo * weights + 77, rtol=1e-6)
+    assert library.weigh_vjp(bank, photo, seed, photo, d_bank, d_photo) == OK
+    np.testing.assert_allclose(d_photo, photo * weights, rtol=1e-6)
+    np.testing.assert_allclose(d_bank[:3, 2, 1], np.sum(photo**2, (1, 2)), rtol=1e-5)
+    assert np.count_nonzero(d_bank) == 3
+
+
+def test_a_module_knows_which_inputs_are_images(package, awkward, tmp_path):
+    code = """
+        from awkward import weigh
+        bank, photo = (np.random.default_rng(0).random(s, "f4") for s in [(3, 3, 3), (7, 9, 3)])
+        assert np.allclose(weigh(bank, photo, 0, channel_axis=-1), photo * bank[:, 2, 1])
+    """
+    python([package, awkward], code, tmp_path)
+
+
 def test_a_modules_operator_takes_another_shape(package, awkward, tmp_path):
     code = """
         import awkward
@@ -293,10 +329,11 @@ def test_a_mistake_in_cmake_is_a_configure_error(package, tmp_path_factory, argu
     ("arguments", "generators", "message"),
     [
         ("PARAMS fatcor=2", GENERATORS, "no generator has 'fatcor'"),
+        ("IMAGES foto", GENERATORS, "no generator has 'foto'"),
         ("SHAPES signal=5x5", GENERATORS, "'signal' of shrink has 1 axes"),
         ("", "", "has no @hl.generator class"),
     ],
-    ids=["parameter", "shape", "empty"],
+    ids=["parameter", "image", "shape", "empty"],
 )
 def test_a_mistake_about_generators_fails_the_build(
     package, tmp_path_factory, arguments, generators, message

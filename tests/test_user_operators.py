@@ -267,7 +267,7 @@ BLUR = filters.gaussian_blur
         (lambda: filters.gausian_blur, AttributeError, "gaussian_blur"),
         (lambda: phg.operator(Ramp, pwoer=2), ValueError, "pwoer"),
         (lambda: phg.operator(Ramp)(IMAGE[0], 1), ValueError, "'image' must have 3 axes"),
-        (lambda: phg.operator(Ramp, shape=(3, 4))(IMAGE, 1), ValueError, "`shape`"),
+        (lambda: phg.operator(Ramp, shape=(3, 4))(IMAGE.T, 1), ValueError, "`shape`"),
         (lambda: phg.operator(Statistics)(IMAGE[0]), ValueError, "'rows'.*`shape`"),
         (lambda: phg.operator(Open), ValueError, "image"),
         (lambda: phg.operator(np.sin), TypeError, "`source`"),

@@ -13,7 +13,7 @@ from ..tracing.lowering import Structure
 from ..transforms import jvp, vjp
 
 # Any size gives the same programs.
-_SIDES, _ARRAY_EXTENT = (96, 128), 8
+_SIDES, _ARRAY_EXTENT = (96, 128), 33
 
 
 def _samples(operator: Operator, channels: int, dtype: type) -> dict[str, Any] | None:

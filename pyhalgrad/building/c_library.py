@@ -10,7 +10,7 @@ from ..ir.types import Op, type_of
 from ..target import Target
 from ..tracing.lowering import Lowering
 from .objects import Compiled, symbol_of
-from .variants import Argument, Function, Variant
+from .variants import Argument, Function, Variant, is_too_wide_for_a_double
 
 # Halide's names for the instructions that a level adds, and the C compiler's.
 _FEATURES = {
@@ -94,7 +94,7 @@ def _tables(variant: Variant, constants: dict[bytes, str]) -> str:
             ).tobytes()
             places.append(f"{{-1, {constants.setdefault(data, f'phg_constant_{len(constants)}')}}}")
             continue
-        dimensions = (2, 0, 1) if variant.channels_last and node.ndim == 3 else range(node.ndim)
+        dimensions = (2, 0, 1) if variant.channels_last[number] else range(node.ndim)
         axes = []
         for d, extent in zip(dimensions, lowering.extents(steps[id(node)]), strict=True):
             if extent.op is Op.SIZE:
@@ -103,6 +103,12 @@ def _tables(variant: Variant, constants: dict[bytes, str]) -> str:
         places.append(f"{{{number}, NULL, {{{', '.join(axes) or '0'}}}}}")
     arrays = _array("const phg_place", places), _array("const int64_t", sizes)
     return f"{len(places)}, {len(sizes)},\n    {arrays[0]},\n    {arrays[1]}"
+
+
+def _address(a: Argument, variable: str) -> str:
+    if a.rank or a.role != "READ":
+        return f"(void *){variable}"
+    return f"&{variable}" if is_too_wide_for_a_double(a.dtype) else f"&(double){{{variable}}}"
 
 
 def _definition(f: Function, variants: Sequence[str]) -> Iterator[str]:
@@ -115,10 +121,7 @@ def _definition(f: Function, variants: Sequence[str]) -> Iterator[str]:
     yield f"  {_array('const phg_argument', arguments)},"
     yield f"  {_array('const phg_variant', variants)}}};"
     yield f"int {f.name}({', '.join(f'{_type(a)}a{i}' for i, a in enumerate(f.arguments))}) {{"
-    given = (
-        f"(void *)a{i}" if a.rank or a.role != "READ" else f"&(double){{a{i}}}"
-        for i, a in enumerate(f.arguments)
-    )
+    given = (_address(a, f"a{i}") for i, a in enumerate(f.arguments))
     yield f"  return phg_invoke(&phg_function_{f.name}, {_array('void *', given)});\n}}"
 
 

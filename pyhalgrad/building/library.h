@@ -5,7 +5,7 @@
 /* An OPTIONAL argument is a result that the caller may give as NULL. */
 enum { PHG_READ, PHG_WRITTEN, PHG_OPTIONAL };
 
-/* With rank 0, one that is read is a double, and one that is written is of its own type. */
+/* With rank 0, one that is read is a double, unless it is a 64-bit integer. Others have their own type. */
 typedef struct {
     const char *name;
     int role, type, rank;

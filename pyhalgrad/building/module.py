@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ..backend import generators
-from ..backend.compile import NATIVE, include_directories
+from ..backend.compile import HOST_SOURCES, NATIVE, include_directories
 from ..backend.driver import c_string
 from . import c_library, objects
 from .halide_runtime import write_halide_runtime
@@ -35,7 +35,7 @@ def _read_pipelines(args: Namespace) -> Iterator[Pipeline]:
         classes += found.values()
     declared = {generator: generators.declarations(generator) for generator in classes}
     known = {name for members in declared.values() for name in members}
-    for keyword, names in (("PARAMS", params), ("SHAPES", shapes)):
+    for keyword, names in (("PARAMS", params), ("SHAPES", shapes), ("IMAGES", args.images)):
         if unknown := [name for name in names if name not in known]:
             raise ValueError(
                 f"{keyword}: no generator has '{unknown[0]}'; they have {', '.join(sorted(known))}"
@@ -46,11 +46,12 @@ def _read_pipelines(args: Namespace) -> Iterator[Pipeline]:
         if not re.fullmatch(r"[A-Za-z_]\w*", source.name, re.ASCII):
             raise ValueError(f"the generator name {source.name!r} is not an identifier in C")
         documentation = inspect.cleandoc(generator.__mro__[1].__doc__ or "")
-        yield Pipeline(source, documentation, args.relax, shapes)
+        images = tuple(port.name for port in source.inputs if port.name in args.images)
+        yield Pipeline(source, documentation, args.relax, shapes, images if args.images else None)
 
 
 def _write_extension(name: str, pipelines: Iterable[Pipeline], path: Path) -> None:
-    data = pickle.dumps([(p.source, p.relax, p.documentation or None) for p in pipelines])
+    data = pickle.dumps([(p.source, p.relax, p.images, p.documentation or None) for p in pipelines])
     lines = [
         f"#define NAME {c_string(name)}",
         f"#define INIT PyInit_{name}",
@@ -85,10 +86,7 @@ def build_module(args: Namespace, scratch: Path) -> None:
 
     runtime = [scratch / "halide_runtime.o"]
     write_halide_runtime(str(runtime[0]))
-    runtime += [
-        objects.compile_c(NATIVE / f"{name}.c", scratch, "-O2")
-        for name in ("host", "layout", "pool")
-    ]
+    runtime += [objects.compile_c(source, scratch, "-O2") for source in HOST_SOURCES]
     tables = scratch / "tables.c"
     tables.write_text(c_library.write_library(args.name, functions, args.targets, compiled))
     library = [

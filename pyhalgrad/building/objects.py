@@ -10,12 +10,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..backend.compile import CompileError, c_compiler, include_directories
-from ..runtime import programs
-from ..target import _X86_LEVELS, Target, available_cpus, host_targets
+from ..runtime import children, programs
+from ..target import _X86_LEVELS, Target, host_targets
 from ..tracing.graph import plan_for, structure_key
 from ..tracing.lowering import Structure
 
-_MOST_PROCESSES = 8
 LEVELS = ("avx512", "avx2", "sse41", "baseline")  # the names of _X86_LEVELS
 
 
@@ -93,7 +92,7 @@ def compile_programs(
         seen.update(new)
         for target in targets if new else ():
             _jobs.append((name, new, target, folder / str(len(_jobs))))
-    count = max(min(available_cpus(), len(_jobs), _MOST_PROCESSES), 1)
+    count = max(min(children.worker_count(), len(_jobs)), 1)
     with ProcessPoolExecutor(count, multiprocessing.get_context("fork")) as pool:
         results = pool.map(_compile_job, range(len(_jobs)))
         return {symbol: compiled for done in results for symbol, compiled in done.items()}

@@ -40,6 +40,7 @@ def _parser() -> argparse.ArgumentParser:
     step.add_argument("--generators", type=Path, nargs="+", required=True)
     step.add_argument("--params", nargs="*", default=[])
     step.add_argument("--shapes", nargs="*", default=[])
+    step.add_argument("--images", nargs="*", default=[])
     step.add_argument("--relax", action="store_true")
     return parser
 

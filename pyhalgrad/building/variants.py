@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..axes import LONGEST_TABLE, Access, Shape, accesses
 from ..backend.generators import Port, Source
 from ..ir.types import Type
 from ..operators import Operator
-from ..shapes import Shape
 from ..tracing import trees
 from ..tracing.arrays import WHITE
 from ..tracing.graph import Graph, recording
@@ -22,7 +22,6 @@ from ..transforms import vjp
 # Sample extents, from the first dimension on. Programs depend only on which extents are equal,
 # which are channels, and which are no longer than a kernel or a table.
 _SIDES, _SHORT = (128, 96), 16
-_LONGEST_SHORT = 64
 
 
 class Argument(NamedTuple):
@@ -35,7 +34,7 @@ class Argument(NamedTuple):
 class Variant(NamedTuple):
     graph: Graph
     nodes: list[Traced]  # one for each argument
-    channels_last: bool
+    channels_last: list[bool]  # for each argument
 
 
 class Function(NamedTuple):
@@ -54,9 +53,14 @@ class _Form(NamedTuple):
     outputs: list[Shape] | None
     channels_last: bool
 
-    def shape(self, extents: Shape) -> Shape:
-        is_moved = self.channels_last and len(extents) == 3
+    def shape(self, extents: Shape, is_image: bool) -> Shape:
+        is_moved = self.channels_last and is_image
         return (extents[1], extents[0], extents[2]) if is_moved else extents[::-1]
+
+
+def is_too_wide_for_a_double(dtype: np.dtype) -> bool:
+    """Other scalars reach a kernel as doubles. These are read through a pointer, as 0-d arrays."""
+    return dtype.kind in "iu" and dtype.itemsize == 8
 
 
 def _blank(shape: Shape, dtype: np.dtype) -> Any:
@@ -69,9 +73,16 @@ class Pipeline:
     documentation: str
     relax: bool
     shapes: Mapping[str, Shape]  # what the user expects of some inputs, in NumPy's order
+    images: Sequence[str] | None  # the inputs that the user says are images
 
     def __post_init__(self) -> None:
-        self.fixed = Template(self.source, self.relax).fixed_extents
+        template = Template(self.source, self.relax)
+        self.fixed = template.fixed_extents
+        self.moved = [  # the inputs whose channels are last in a channels-last form
+            name
+            for (name, _, rank), access in zip(self.source.inputs, accesses(template), strict=False)
+            if rank == 3 and self._is_image(name, access)
+        ]
         self.results = [
             Argument(
                 port.name + f"_{i}" * (len(port.types) > 1),
@@ -91,6 +102,12 @@ class Pipeline:
             if len(self.shapes.get(name, [0] * (rank or 0))) != (rank or 0):
                 raise ValueError(f"SHAPES: '{name}' of {self.source.name} has {rank or 0} axes")
 
+    def _is_image(self, name: str, access: Access) -> bool:
+        """Without IMAGES this only picks what is prebuilt. A call judges for itself."""
+        if self.images is not None:
+            return name in self.images
+        return name not in self.shapes and access >= Access.SAMPLED
+
     def _is_real(self, port: Port, type: Type) -> bool:
         return type.is_float or (self.relax and bool(port.rank) and type.dtype in WHITE)
 
@@ -99,7 +116,8 @@ class Pipeline:
         inputs = []
         for (name, _, rank), fixed in zip(self.source.inputs, self.fixed, strict=False):
             rank = rank or 0
-            guess = (*_SIDES, channels)[:rank] if rank in (2, 3) else (_SHORT,) * rank
+            is_image = rank == 2 or name in self.moved
+            guess = (*_SIDES, channels)[:rank] if is_image else (_SHORT,) * rank
             extents = self.shapes[name][::-1] if name in self.shapes else guess
             inputs.append(tuple(fixed.get(d, n) for d, n in enumerate(extents)))
         return _Form(inputs, None, channels_last)
@@ -110,7 +128,7 @@ class Pipeline:
         outputs = [(*_SIDES, *[_SHORT] * (p.rank or 0))[: p.rank or 0] for p in self.source.outputs]
         free = [
             tuple(
-                fixed.get(d) or next(long if n > _LONGEST_SHORT else short)
+                fixed.get(d) or next(long if n > LONGEST_TABLE else short)
                 for d, n in enumerate(extents)
             )
             for extents, fixed in zip(
@@ -121,8 +139,7 @@ class Pipeline:
 
     def _forms(self, *kinds: tuple[int, bool]) -> Iterator[_Form]:
         """Those of `kinds` that need no `shape`, and that the generator's own constraints allow."""
-        has_channels = any(port.rank == 3 for port in self.source.inputs)
-        for kind in kinds if has_channels else [(1, False)]:
+        for kind in kinds if self.moved else [(1, False)]:
             form = self._usual(*kind)
             try:
                 with recording():
@@ -132,12 +149,13 @@ class Pipeline:
             yield form
 
     def _operator(self, form: _Form) -> Operator:
-        shape = form.outputs and [form.shape(extents) for extents in form.outputs]
-        return Operator(self.source, {}, shape, self.relax, -1 if form.channels_last else None)
+        shape = form.outputs and [form.shape(e, len(e) == 3) for e in form.outputs]
+        channel_axis, images = (-1, self.moved) if form.channels_last else (None, ())
+        return Operator(self.source, {}, shape, self.relax, channel_axis, images=images)
 
     def _samples(self, form: _Form) -> list[Any]:
         ports = zip(self.source.inputs, form.inputs, strict=True)
-        return [_blank(form.shape(extents), port.types[0].dtype) for port, extents in ports]
+        return [_blank(form.shape(e, p.name in self.moved), p.types[0].dtype) for p, e in ports]
 
     def _vjp(self, operator: Operator, values: Sequence[Any]) -> Any:
         def real_part(*reals: Any) -> tuple:
@@ -160,7 +178,13 @@ class Pipeline:
     def _variant(self, form: _Form, written: Sequence[Argument], is_gradient: bool) -> Variant:
         operator = self._operator(form)
         with traced(order=0):
-            given = [lift(x) for x in self._samples(form)]
+            given = [
+                leaf(np.zeros((), dtype), (), dtype)
+                if not np.ndim(x) and is_too_wide_for_a_double(dtype := port.types[0].dtype)
+                else lift(x)
+                for port, x in zip(self.source.inputs, self._samples(form), strict=True)
+            ]
+            are_images = [port.name in self.moved for port in self.source.inputs]
             if is_gradient:
                 outputs, pullback = self._vjp(operator, given)
                 cotangents = [
@@ -168,13 +192,18 @@ class Pipeline:
                     for i, y in zip(self.real_results, outputs, strict=True)
                 ]
                 found, given = pullback(tuple(cotangents)), given + cotangents
+                are_images += [y.ndim == 3 for y in cotangents]
+                are_images += [are_images[i] for i in self.real_inputs]
             else:
                 found = trees.leaves(operator(*given))
+                are_images += [y.ndim == 3 for y in found]
             results = [
                 y if y.dtype == a.dtype else y.astype(a.dtype)
                 for y, a in zip(found, written, strict=True)
             ]
-        return Variant(Graph(results), given + results, form.channels_last)
+        return Variant(
+            Graph(results), given + results, [form.channels_last and x for x in are_images]
+        )
 
     def c_functions(self) -> Iterator[Function]:
         name = self.source.name

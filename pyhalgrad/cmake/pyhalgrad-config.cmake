@@ -37,11 +37,12 @@ if(NOT _pyhalgrad_status EQUAL 0)
 endif()
 
 # pyhalgrad_add_module(<name> GENERATORS <file.py>... [PARAMS <name>=<value>...] [RELAX]
-#                      [SHAPES <input>=<AxB>...] [LEVELS <level>...] [DEPENDS <file>...])
+#                      [IMAGES <input>...] [SHAPES <input>=<AxB>...] [LEVELS <level>...]
+#                      [DEPENDS <file>...])
 #
 # Adds the targets <name>, a Python extension, and <name>_static, a C library with <name>.h.
 function(pyhalgrad_add_module name)
-    set(lists GENERATORS PARAMS SHAPES LEVELS DEPENDS)
+    set(lists GENERATORS PARAMS IMAGES SHAPES LEVELS DEPENDS)
     cmake_parse_arguments(PARSE_ARGV 1 arg "RELAX" "" "${lists}")
     set(here "pyhalgrad_add_module(${name})")
     # A misspelt keyword after a list would otherwise pass for one of that list's values.
@@ -49,7 +50,7 @@ function(pyhalgrad_add_module name)
     foreach(list IN LISTS lists)
         foreach(value IN LISTS arg_${list})
             get_filename_component(path "${value}" ABSOLUTE)
-            if(value MATCHES "^[A-Z][A-Z0-9_]*$" AND NOT EXISTS "${path}")
+            if(NOT list STREQUAL "IMAGES" AND value MATCHES "^[A-Z][A-Z0-9_]*$" AND NOT EXISTS "${path}")
                 list(APPEND unknown "${value}")
             endif()
         endforeach()
@@ -107,6 +108,7 @@ function(pyhalgrad_add_module name)
             --cc "${CMAKE_C_COMPILER}" --work "${work}" --levels "${arg_LEVELS}"
             module "${name}" --folder "${folder}" --objcopy "${CMAKE_OBJCOPY}" ${relax}
             --generators ${files} --params ${arg_PARAMS} --shapes ${arg_SHAPES}
+            --images ${arg_IMAGES}
         DEPENDS ${files} ${arg_DEPENDS}
         DEPFILE "${work}/imports.d"
         COMMENT "Differentiating, scheduling and compiling ${name}"

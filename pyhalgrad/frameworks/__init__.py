@@ -14,6 +14,7 @@ from collections.abc import Hashable, Sequence
 from types import ModuleType
 from typing import Any
 
+from ..runtime.forks import compiler_lock
 from ..tracing.graph import Graph, Resume
 from ..tracing.values import OWN_DATA, Traced, leaf
 from .program import program_of
@@ -26,7 +27,8 @@ def _framework(array: Any) -> ModuleType:
     if (kind := type(array)) not in _by_type:
         packages = (base.__module__.partition(".")[0] for base in kind.__mro__)
         name = next(_MODULES[package] for package in packages if package in _MODULES)
-        _by_type[kind] = importlib.import_module(f"{__name__}.{name}")
+        with compiler_lock:
+            _by_type[kind] = importlib.import_module(f"{__name__}.{name}")
     return _by_type[kind]
 
 

@@ -68,6 +68,9 @@ class Program:
     """
 
     primal: tuple[Program, tuple[int, ...]] | None = None  # what this is the `tangents` of
+    # Worked out on first use. The lock of a `cached_property` would stay held in a forked child.
+    _digest: str | None = None
+    _extents: dict[int, list[Expr]] | None = None
 
     def __init__(
         self,
@@ -91,11 +94,14 @@ class Program:
     def __repr__(self) -> str:
         return self.digest
 
-    @functools.cached_property
+    @property
     def digest(self) -> str:
         """Names the program in a framework's compiled code, which may be cached on disk."""
-        text = structure_key(self.graph.structure), self._reads, [x.shape for x in self.graph.nodes]
-        return blake2b(repr(text).encode(), digest_size=16).hexdigest()
+        if self._digest is None:
+            shapes = [x.shape for x in self.graph.nodes]
+            text = repr((structure_key(self.graph.structure), self._reads, shapes))
+            self._digest = blake2b(text.encode(), digest_size=16).hexdigest()
+        return self._digest
 
     def publish(self) -> str:
         """Keep this program for good, since nothing says when the code that names it is gone."""
@@ -187,13 +193,15 @@ class Program:
         split = len(self.results)
         return self._with(arrays, results[:split], results[split:])
 
-    @functools.cached_property
+    @property
     def _symbols(self) -> dict[int, list[Expr]]:
         """For each node's axes: a constant, or a symbol that all the axes tied to it share."""
-        lowering = Lowering(self.graph.structure)
-        with compiler_lock:
-            lowering.run()
-        return {id(x): lowering.extents(i)[::-1] for i, x in enumerate(self.graph.nodes)}
+        if self._extents is None:
+            lowering, nodes = Lowering(self.graph.structure), self.graph.nodes
+            with compiler_lock:
+                lowering.run()
+            self._extents = {id(x): lowering.extents(i)[::-1] for i, x in enumerate(nodes)}
+        return self._extents
 
     @property
     def is_resizable(self) -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..operators import Operator, live_operators
 from ..tracing.graph import Graph
+from ..tracing.values import CHANNELS
 from . import ForeignCall, in_torch, lift
 from .program import Program, published
 
@@ -79,6 +80,8 @@ def _call_in_graph(key: str, args: tuple, named: dict[str, Any], channel_axis: i
     for shape, wanted in zip(shapes, assumed, strict=True):
         for size, other in zip(shape, wanted, strict=True):
             bool(size == other)  # Asking is what adds the guard.
+        if len(shape) >= 3:  # Whether it looks channels-last decides how it is read, or an error.
+            bool(shape[-1] <= CHANNELS)
     found = bound.run([x.data for x in graph.leaves])
     return tuple(found) if isinstance(results, tuple) else found[0]
 
