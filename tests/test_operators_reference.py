@@ -1,7 +1,4 @@
-"""The seven reference operators against the definitions in ../shared/reference, on its inputs."""
-
-import importlib.util
-from pathlib import Path
+"""The seven reference operators against benchmarks/reference, on its inputs."""
 
 import numpy as np
 import pytest
@@ -9,19 +6,8 @@ import torch
 from operator_cases import has_channels
 from operator_checks import assert_close, bound, output_and_gradients
 
-REFERENCE = Path(__file__).resolve().parents[2] / "shared" / "reference"
-if not REFERENCE.is_dir():
-    pytest.skip(f"the reference operators are not at {REFERENCE}", allow_module_level=True)
+from benchmarks.reference import cases, in_torch
 
-
-def load(name):
-    spec = importlib.util.spec_from_file_location(f"reference_{name}", REFERENCE / f"{name}.py")
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-cases, in_torch = load("cases"), load("in_torch")
 every_operator = pytest.mark.parametrize("name", cases.NAMES)
 
 # The argument whose gradient jumps, and the coordinate at whose integers it does.
