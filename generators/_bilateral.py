@@ -2,7 +2,8 @@
 
 import halide as hl
 
-from ._shared import c, define, given_or, padded, x, y
+from ._shared import define, given_or, padded, x, y
+from ._window import weighted_average
 
 
 def bilateral(
@@ -18,7 +19,4 @@ def bilateral(
     space = define("space", (dx, dy), -0.5 * (dx * dx + dy * dy) / sigma_s**2)
     sharpness = define("sharpness", (), -0.5 / sigma_r**2)
     weight = define("weight", (x, y, dx, dy), hl.exp(space[dx, dy] + sharpness[()] * distance))
-    r = hl.RDom([(-reach, 2 * reach + 1)] * 2)
-    total = hl.sum(weight[x, y, r.x, r.y] * values[x + r.x, y + r.y, c])
-    weights = define("weights", (x, y), hl.sum(weight[x, y, r.x, r.y]))
-    return define("average", (x, y, c), total / weights[x, y])
+    return weighted_average(values, weight, reach)

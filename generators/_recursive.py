@@ -33,7 +33,7 @@ def recursive_filter(
     distance = {}
     for name, axis, _ in axes:
         step = hl.sum(hl.abs(edges[x, y, r.x] - edges[*_at(axis, axis - 1), r.x]))
-        distance[name] = define(f"{name}_distance", (x, y), 1 / sigma_s + step / sigma_r)
+        distance[name] = define(f"{name}_distance", (x, y), 1 / sigma_s + step * (1 / sigma_r))
 
     result = hl.Func(image)
     for i in range(iterations):

@@ -4,6 +4,8 @@ from typing import Any
 
 import halide as hl
 
+from pyhalgrad import custom_jvp, stop_gradient
+
 x, y, c = hl.vars("x y c")
 
 
@@ -11,6 +13,13 @@ def define(name: str, variables: tuple[hl.Var, ...], value: hl.Expr) -> hl.Func:
     func = hl.Func(name)
     func[variables] = value
     return func
+
+
+def either(accurate: hl.Expr, cheap: hl.Expr) -> hl.Expr:
+    """One quantity by two formulas: `accurate` gives its value, and `cheap` is differentiated."""
+    first = custom_jvp(lambda value, _: value)
+    first.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
+    return first(stop_gradient(accurate), cheap)
 
 
 def repeat_edge(source: hl.Func | hl.ImageParam, width: hl.Expr, height: hl.Expr) -> hl.Func:
@@ -44,8 +53,10 @@ def separable(source: hl.Func, taps: hl.Func, radius: hl.Expr) -> hl.Func:
 
     The middle tap takes up what rounding left of that sum. Otherwise a derivative in the weights
     would be off by 1e-7 of every pixel, all the same way, which adds up over millions of them.
+    A little is held back for it, since a rest of 0 or less would turn an infinite pixel into NaN.
     """
     r = hl.RDom([(-radius, 2 * radius + 1)])
+    taps = define("short_taps", (x,), taps[x] - hl.select(x == 0, 2.0**-16, 0.0))
     rest = define("taps_rest", (), hl.f32(1 - hl.sum(hl.f64(taps[r.x]))))[()]
     columns = hl.sum(taps[r.x] * source[x, y + r.x, c]) + rest * source[x, y, c]
     columns = define("blur_y", (x, y, c), columns)
@@ -61,12 +72,13 @@ def blurred(image: hl.ImageParam, sigma: hl.Expr, radius: hl.Param) -> hl.Func:
 def node(at: hl.Expr, size: hl.Expr, origin: hl.Expr | int = 0) -> tuple[hl.Expr, hl.Expr, hl.Expr]:
     """The nodes on either side of `origin + at`, among `size` nodes, and the second one's weight.
 
-    The indices are clamped and not the coordinate, so the slope at every node, the first and the
-    last too, is the right-hand one. An integer `origin` is added after the split, which keeps the
-    weight's precision far from 0.
+    The indices stop at the ends and the coordinate does not, so the slope at every node, the first
+    and the last too, is the right-hand one. An integer `origin` is added after the split, which
+    keeps the weight's precision far from 0.
     """
+    at = hl.clamp(at, -1e9, 1e9)  # Even infinity then has a weight, and an index that fits.
     below = hl.floor(at)
-    index = origin + hl.i32(hl.clamp(below, -1e9, 1e9))
+    index = origin + hl.i32(below)
     return hl.clamp(index, 0, size - 1), hl.clamp(index + 1, 0, size - 1), at - below
 
 

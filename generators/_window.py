@@ -17,18 +17,29 @@ class Averaged(NamedTuple):
     mean: hl.Func
 
 
-def averaged(values: hl.Func, radius: hl.Expr) -> Averaged:
+def _mean(term: hl.Expr, radius: hl.Expr) -> hl.Expr:
+    return hl.sum(term) * (1 / hl.cast(term.type(), 2 * radius + 1))
+
+
+def averaged(values: hl.Func, radius: hl.Expr, *, centred: bool = False) -> Averaged:
+    """With `centred`, what is summed is each value's step from the middle one.
+
+    A flat window's mean is then exact, and so its variance is 0, however bright it is.
+    """
     r = hl.RDom([(-radius, 2 * radius + 1)])
-    share, name = 1 / hl.f32(2 * radius + 1), values.name()
-    column = define(f"{name}_column", (x, y, c), hl.sum(values[x, y + r.x, c]) * share)
-    mean = define(f"{name}_mean", (x, y, c), hl.sum(column[x + r.x, y, c]) * share)
-    return Averaged(values, column, mean)
+
+    def along(name: str, source: hl.Func, term: hl.FuncRef) -> hl.Func:
+        if not centred:
+            return define(name, (x, y, c), _mean(hl.Expr(term), radius))
+        middle = stop_gradient(source[x, y, c])
+        return define(name, (x, y, c), middle + _mean(term - middle, radius))
+
+    column = along(f"{values.name()}_column", values, values[x, y + r.x, c])
+    return Averaged(values, column, along(f"{values.name()}_mean", column, column[x + r.x, y, c]))
 
 
-def covariance(
-    name: str, a: Averaged, b: Averaged, radius: hl.Expr, i: hl.Expr = c, j: hl.Expr = c
-) -> hl.Func:
-    """The covariance, as a Func of `[x, y, c]`, of channel `i` of `a` with channel `j` of `b`.
+def covariance(name: str, a: Averaged, b: Averaged, radius: hl.Expr, i: hl.Expr = c) -> hl.Func:
+    """The covariance, as a Func of `[x, y, c]`, of channel `i` of `a` with channel `c` of `b`.
 
     It is the covariance within the window's columns plus that between them. The usual
     E[ab] - E[a]E[b] has an error of 1e-7 in float32, which swamps a small regulariser where the
@@ -41,15 +52,28 @@ def covariance(
         (a_step, a_drift), (b_step, b_drift) = (
             (value - stop_gradient(mean), mean - stop_gradient(mean)) for value, mean in (a, b)
         )
-        return hl.sum(plus + a_step * b_step) * (1 / hl.f32(2 * radius + 1)) - a_drift * b_drift
+        return _mean(plus + a_step * b_step, radius) - a_drift * b_drift
 
     within = spread(
-        (a.values[x, y + r.x, i], a.column[x, y, i]), (b.values[x, y + r.x, j], b.column[x, y, j])
+        (a.values[x, y + r.x, i], a.column[x, y, i]), (b.values[x, y + r.x, c], b.column[x, y, c])
     )
     within = define(f"{name}_column", (x, y, c), within)
     whole = spread(
         (a.column[x + r.x, y, i], a.mean[x, y, i]),
-        (b.column[x + r.x, y, j], b.mean[x, y, j]),
+        (b.column[x + r.x, y, c], b.mean[x, y, c]),
         within[x + r.x, y, c],
     )
     return define(name, (x, y, c), whole)
+
+
+def weighted_average(values: hl.Func, weight: hl.Func, radius: hl.Expr) -> hl.Func:
+    """Of `values[x + dx, y + dy, c]` over a square window, by `weight[x, y, dx, dy]`.
+
+    What is averaged is each value's step from the middle one, so that the slope in a weight is
+    not the difference of two large numbers where the image is bright and flat.
+    """
+    r = hl.RDom([(-radius, 2 * radius + 1)] * 2)
+    middle = stop_gradient(values[x, y, c])
+    total = hl.sum(weight[x, y, r.x, r.y] * (values[x + r.x, y + r.y, c] - middle))
+    weights = define("weights", (x, y), hl.sum(weight[x, y, r.x, r.y]))
+    return define("average", (x, y, c), middle + total * (1 / weights[x, y]))

@@ -19,6 +19,7 @@ class BilateralFilter:
     sigma_r = Scalar(0.1, 1e-4, 1000.0)
     radius = Count(None, 0, 100)
     output = hl.OutputBuffer(hl.Float(32), 3)
+    keeps_outlines = True
 
     def generate(self) -> None:
         average = bilateral(self.image, self.image, self.sigma_s, self.sigma_r, self.radius)

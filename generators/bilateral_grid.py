@@ -29,6 +29,7 @@ class BilateralGrid:
     sigma_r = Scalar(0.1, 0.004, 1000.0)
     cell = Option(8, range(1, 257))
     output = hl.OutputBuffer(hl.Float(32), 3)
+    keeps_outlines = True
 
     def generate(self) -> None:
         cell, channels = self.cell, self.image.channels()

@@ -19,6 +19,7 @@ class DomainTransform:
     sigma_r = Scalar(0.4, 1e-6, 1000.0)
     iterations = Option(3, range(1, 6))
     output = hl.OutputBuffer(hl.Float(32), 3)
+    keeps_outlines = True
 
     def generate(self) -> None:
         self.output[x, y, c] = recursive_filter(

@@ -43,6 +43,7 @@ class LocalLaplacian:
     levels = Option(8, range(2, 65))
     pyramid_levels = Option(8, range(1, 17))
     output = hl.OutputBuffer(hl.Float(32), 3)
+    keeps_outlines = True
 
     def generate(self) -> None:
         last = self.levels - 1

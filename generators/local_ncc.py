@@ -23,7 +23,7 @@ class LocalNcc:
     output = hl.OutputScalar(hl.Float(32))
 
     def generate(self) -> None:
-        a, b = averaged(padded(self.a), self.radius), averaged(padded(self.b), self.radius)
+        a, b = (averaged(padded(image), self.radius, centred=True) for image in (self.a, self.b))
         a_scale = hl.sqrt(covariance("a_variance", a, a, self.radius)[x, y, c] + self.eps)
         b_scale = hl.sqrt(covariance("b_variance", b, b, self.radius)[x, y, c] + self.eps)
         score = covariance("covariance", a, b, self.radius)[x, y, c] / (a_scale * b_scale)

@@ -3,6 +3,7 @@ import halide as hl
 from pyhalgrad.declare import Count, Image, Option, Scalar
 
 from ._shared import c, define, padded, x, y
+from ._window import weighted_average
 
 
 @hl.generator(name="pyhalgrad_non_local_means")
@@ -19,6 +20,7 @@ class NonLocalMeans:
     radius = Count(3, 0, 50)
     patch_radius = Option(1, range(8))
     output = hl.OutputBuffer(hl.Float(32), 3)
+    keeps_outlines = True
 
     def generate(self) -> None:
         image, channels = padded(self.image), self.image.channels()
@@ -32,8 +34,4 @@ class NonLocalMeans:
         patch = define("patch_difference", pair, hl.sum(column[x + p.x, y, dx, dy]))
         rate = 1 / (hl.f32(channels * side * side) * self.h * self.h)
         weight = define("weight", pair, hl.exp(-rate * patch[pair]))
-
-        r = hl.RDom([(-self.radius, 2 * self.radius + 1)] * 2)
-        weights = define("weights", (x, y), hl.sum(weight[x, y, r.x, r.y]))
-        total = hl.sum(weight[x, y, r.x, r.y] * image[x + r.x, y + r.y, c])
-        self.output[x, y, c] = total / weights[x, y]
+        self.output[x, y, c] = weighted_average(image, weight, self.radius)[x, y, c]

@@ -14,5 +14,5 @@ class SrgbDecode:
 
     def generate(self) -> None:
         encoded = self.image[x, y, c]
-        curved = hl.pow((encoded + 0.055) / 1.055, 2.4)
-        self.output[x, y, c] = hl.select(encoded > 0.04045, curved, encoded / 12.92)
+        curved = hl.pow((encoded + 0.055) * (1 / 1.055), 2.4)
+        self.output[x, y, c] = hl.select(encoded > 0.04045, curved, encoded * (1 / 12.92))

@@ -24,7 +24,9 @@ class TotalVariation:
         dx, dy = image[x + 1, y, c] - image[x, y, c], image[x, y + 1, c] - image[x, y, c]
 
         def length(squared: hl.Expr) -> hl.Expr:
-            return hl.sqrt(squared + self.eps * self.eps) - self.eps
+            # The two forms are equal. For a short step, the second would cancel to nothing.
+            eps, root = self.eps, hl.sqrt(squared + self.eps * self.eps)
+            return hl.select(squared < eps * eps, squared / (root + eps), root - eps)
 
         steps = length(dx * dx + dy * dy) if self.isotropic else length(dx * dx) + length(dy * dy)
         self.output[()] = image_mean(define("variation", (x, y, c), steps), self.image)

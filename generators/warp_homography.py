@@ -7,9 +7,9 @@ from ._shared import bilinear, c, x, y
 
 
 def _coverage(at: hl.Expr, size: hl.Expr) -> hl.Expr:
-    """The share of a linear sample that falls on the image, with the right-hand slope at nodes."""
+    """The share of a linear sample that falls on the image, for `at` from -1 up to `size`."""
     end = hl.f32(size)
-    return hl.select(at < -1, 0.0, at < 0, at + 1, at < end - 1, 1.0, at < end, end - at, 0.0)
+    return hl.select(at < 0, at + 1, at < end - 1, 1.0, end - at)
 
 
 @hl.generator(name="pyhalgrad_warp_homography")
@@ -42,5 +42,7 @@ class WarpHomography:
         u, v = u * scale, v * scale
         value = bilinear(self.image, u, v)
         if self.mode == "constant":
-            value = value * (_coverage(u, columns) * _coverage(v, rows))
+            # A factor of 0 would let a NaN on the image's edge spread over all that lies outside.
+            is_outside = (u < -1) | (u >= hl.f32(columns)) | (v < -1) | (v >= hl.f32(rows))
+            value = hl.select(is_outside, 0.0, value * (_coverage(u, columns) * _coverage(v, rows)))
         self.output[x, y, c] = value
