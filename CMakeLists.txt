@@ -54,9 +54,9 @@ add_custom_command(
     COMMAND "${Python_EXECUTABLE}" -P "${package}/building/halide_runtime.py" halide_runtime.o
     DEPENDS "${package}/building/halide_runtime.py"
     VERBATIM)
-Python_add_library(_native MODULE WITH_SOABI
-    pyhalgrad/native/host.c pyhalgrad/native/layout.c pyhalgrad/native/module.c pyhalgrad/native/pool.c
-    "${PROJECT_BINARY_DIR}/halide_runtime.o")
+file(GLOB native_sources CONFIGURE_DEPENDS pyhalgrad/native/*.c)
+list(FILTER native_sources EXCLUDE REGEX "/device\\.c$") # It is compiled on first use of a GPU.
+Python_add_library(_native MODULE WITH_SOABI ${native_sources} "${PROJECT_BINARY_DIR}/halide_runtime.o")
 target_include_directories(_native SYSTEM PRIVATE "${halide_folder}/include")
 target_link_libraries(_native PRIVATE Threads::Threads m ${CMAKE_DL_LIBS})
 # Every kernel links against this library. The fixed name resolves to the copy already loaded,

@@ -7,6 +7,8 @@ from functools import cache
 
 from numpy._core._multiarray_umath import __cpu_features__
 
+from . import _native  # type: ignore[attr-defined]
+
 # From the most capable down: Halide's features, NumPy's names for them, and float32 lanes.
 _X86_LEVELS = (
     ("-avx512_skylake-avx512-avx2-avx-f16c-fma-sse41", ("AVX512_SKX",), 16),
@@ -54,4 +56,15 @@ def chosen_target() -> Target | None:
 
 
 def available_cpus() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Those that the process may run on, or a container's quota, rounded up, if that is less."""
+    return _native.cpu_count()
+
+
+def memory_limit() -> int:
+    """In bytes: the machine's memory, or a container's limit if that is less."""
+    return _native.memory_limit()
+
+
+def memory_room() -> int:
+    """The bytes that a container's limit still leaves; without one, the machine's memory."""
+    return min(_native.memory_room(), memory_limit())

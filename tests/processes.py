@@ -12,6 +12,9 @@ ROOT = Path(pyhalgrad.__file__).parent.parent
 
 
 def start(code, **variables):
+    """The snippet can import the modules beside this one."""
+    path = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    variables = {"PYTHONPATH": os.pathsep.join(path)} | variables
     return subprocess.Popen(
         [sys.executable, "-c", "import numpy as np, pyhalgrad as phg\n" + textwrap.dedent(code)],
         env=os.environ | {name: str(value) for name, value in variables.items()},

@@ -22,7 +22,7 @@ from .emit_gpu import emit_gpu
 
 NATIVE = Path(__file__).parent.parent / "native"
 # What drivers for the CPU need from there. CMakeLists.txt lists them too.
-HOST_SOURCES = [NATIVE / f"{name}.c" for name in ("host", "layout", "pool")]
+HOST_SOURCES = [NATIVE / f"{name}.c" for name in ("host", "layout", "limits", "pool", "tiles")]
 # Keeps Halide's own bounds checks in kernels. The driver has already sized every buffer, so they
 # only slow compiling; tests turn them on to hold the two bounds analyses against each other.
 CHECKED = False
@@ -122,7 +122,7 @@ def build_gpu_runtime(output: Path, target: Target) -> None:
     hl.compile_standalone_runtime(
         {hl.OutputFileType.object: str(halide_runtime)}, hl.Target(target.name)
     )
-    sources = [NATIVE / f"{name}.c" for name in ("device", "layout", "pool")]
+    sources = [NATIVE / f"{name}.c" for name in ("device", "layout", "limits", "pool")]
     flags = ["-std=gnu11", f"-Wl,-soname,{output.name}", "-Wl,-Bsymbolic", "-ldl", "-lpthread"]
     flags += [f"-DPHG_RUN={_run(target)}", f"-DPHG_GUARDED_RUN=__wrap_{_run(target)}"]
     flags.append(

@@ -1,8 +1,5 @@
 /* The Python extension: calls a driver without the GIL, and lends pooled memory to NumPy. */
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
-
-#include "runtime.h"
+#include "module.h"
 
 typedef struct {
     PyObject_HEAD
@@ -55,9 +52,7 @@ static PyObject *copy(PyObject *module, PyObject *args) {
     if (!PyArg_ParseTuple(args, "w*y*i", &to, &from, &call.threads)) return NULL;
     copy_job j = {to.buf, from.buf, phg_min(to.len, from.len)};
     Py_BEGIN_ALLOW_THREADS
-    phg_enter();
     phg_run(&call, copy_chunk, &j, (j.size + COPY_CHUNK - 1) / COPY_CHUNK, 0, j.size / 4.0);
-    phg_leave();
     Py_END_ALLOW_THREADS
     PyBuffer_Release(&to);
     PyBuffer_Release(&from);
@@ -65,7 +60,7 @@ static PyObject *copy(PyObject *module, PyObject *args) {
 }
 
 /* call(entry, args, sizes, tape, phase, threads, context, stream): None, or (status, values, text).
-   Each of `args` is a contiguous buffer, an address, or a float. */
+   Each of `args` is a contiguous buffer, an address, or a float. It raises what a signal's handler does. */
 static PyObject *call(PyObject *module, PyObject *arguments) {
     unsigned long long entry, context, stream;
     PyObject *items, *result = NULL;
@@ -90,16 +85,17 @@ static PyObject *call(PyObject *module, PyObject *arguments) {
         }
     }
     if (!PyErr_Occurred()) {
-        int status;
         c.sizes = sizes.buf;
         c.tape = tape.buf;
         c.context = (void *)(uintptr_t)context;
         c.stream = (void *)(uintptr_t)stream;
-        Py_BEGIN_ALLOW_THREADS
-        status = ((int (*)(phg_call *))(uintptr_t)entry)(&c);
-        Py_END_ALLOW_THREADS
-        result = status ? Py_BuildValue("iy#y", status, (char *)c.values, (Py_ssize_t)sizeof c.values, c.error)
-                        : Py_NewRef(Py_None);
+        c.poll = phg_poll_python;
+        c.caller = PyEval_SaveThread();
+        int status = ((int (*)(phg_call *))(uintptr_t)entry)(&c);
+        PyEval_RestoreThread(c.caller);
+        if (!status) result = Py_NewRef(Py_None);
+        else if (status != PHG_INTERRUPTED)
+            result = Py_BuildValue("iy#y", status, (char *)c.values, (Py_ssize_t)sizeof c.values, c.error);
     }
     while (held--) PyBuffer_Release(&slots[held].view);
     PyMem_Free(slots);
@@ -109,10 +105,28 @@ static PyObject *call(PyObject *module, PyObject *arguments) {
     return result;
 }
 
+static PyObject *cpu_count(PyObject *module, PyObject *unused) { return PyLong_FromLong(phg_cpu_count()); }
+static PyObject *memory_limit(PyObject *module, PyObject *unused) { return PyLong_FromLongLong(phg_memory_limit()); }
+static PyObject *memory_room(PyObject *module, PyObject *unused) { return PyLong_FromLongLong(phg_memory_room()); }
+
+static PyObject *take_limits_from(PyObject *module, PyObject *folder) {
+    PyObject *bytes;
+    if (!PyUnicode_FSConverter(folder, &bytes)) return NULL;
+    phg_take_limits_from(PyBytes_AS_STRING(bytes)); /* It keeps the text, so `bytes` is never freed. */
+    Py_RETURN_NONE;
+}
+
 static PyMethodDef methods[] = {
     {"allocate", allocate, METH_O, "A writable block from the pool, which goes back when freed."},
     {"copy", copy, METH_VARARGS, "Copy one buffer to another, on several threads."},
     {"call", call, METH_VARARGS, "Call a driver."},
+    {"call_guarded", (PyCFunction)(void (*)(void))phg_call_guarded, METH_FASTCALL,
+     "function(argument), whose long calls run poll(); if that raises, on_error(error, argument)."},
+    {"count_interrupts", phg_count_interrupts, METH_NOARGS, "How many SIGINTs have been seen."},
+    {"cpu_count", cpu_count, METH_NOARGS, "The CPUs that this process may keep busy."},
+    {"memory_limit", memory_limit, METH_NOARGS, "The bytes of the machine or of the container."},
+    {"memory_room", memory_room, METH_NOARGS, "The bytes left under a container's limit."},
+    {"take_limits_from", take_limits_from, METH_O, "Read the limits from a folder like /proc/self."},
     {NULL},
 };
 

@@ -6,22 +6,21 @@
 
 #include "runtime.h"
 
-#define HEADER 128           /* holds the size, and keeps the data aligned for any vector */
+#define HEADER 128           /* holds a `header`, and keeps the data aligned for any vector */
 #define SMALL (32 << 10)     /* malloc reuses these well by itself */
 #define HUGE_PAGE (2 << 20)
 #define SLOTS 256
 #define PAGE 4096
 
+/* Blocks that are not small are mapped, and are all on one list, live or idle. */
+typedef struct header { size_t size; struct header *next, *previous; } header;
+
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static header mapped = {0, &mapped, &mapped};
 static char *idle[SLOTS]; /* oldest first */
 static size_t count, idle_bytes, live_bytes, peak_bytes, colour;
 
-static size_t size_of(char *base) { return *(size_t *)base; }
-
-static size_t physical_memory(void) {
-    static size_t bytes;
-    return bytes ? bytes : (bytes = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE));
-}
+static size_t size_of(char *base) { return ((header *)base)->size; }
 
 static char *remove_idle(size_t i) {
     char *base = idle[i];
@@ -32,19 +31,49 @@ static char *remove_idle(size_t i) {
 
 static void trim(size_t limit) {
     while (count && (idle_bytes > limit || count == SLOTS)) {
-        char *base = remove_idle(0);
-        munmap(base, size_of(base));
+        header *h = (header *)remove_idle(0);
+        h->previous->next = h->next;
+        h->next->previous = h->previous;
+        munmap(h, h->size);
     }
 }
 
+/* The system charges for a page only when it is first written, so these bytes are still owed. */
+static int64_t untouched_bytes(void) {
+    static unsigned char is_resident[4096];
+    size_t page = sysconf(_SC_PAGESIZE), chunk = page * sizeof is_resident;
+    int64_t total = 0;
+    for (header *h = mapped.next; h != &mapped; h = h->next)
+        for (size_t start = 0; start < h->size; start += chunk) {
+            size_t length = phg_min(chunk, h->size - start);
+            if (mincore((char *)h + start, length, is_resident)) continue;
+            for (size_t i = 0; i < length / page; i++) total += is_resident[i] & 1 ? 0 : page;
+        }
+    return total;
+}
+
+/* In a container, mapping more than its limit succeeds, and using it gets the process killed. */
+static int is_affordable(int64_t size) {
+    static int64_t allowance; /* what may be mapped before the system is asked again */
+    if ((allowance -= size) >= 0) return 1;
+    int64_t reserve = phg_min(phg_memory_limit() / 32, 32 << 20); /* for page tables, and for Python */
+    int64_t room = phg_memory_room() - reserve - size;
+    if (room < (int64_t)(live_bytes + idle_bytes) + reserve) room -= untouched_bytes();
+    allowance = phg_min(room, reserve / 2);
+    return room >= 0;
+}
+
 static char *map(size_t size) {
-    char *base = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (base == MAP_FAILED) return NULL;
+    if (!is_affordable(size)) return NULL;
+    header *h = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (h == MAP_FAILED) return NULL;
 #ifdef MADV_HUGEPAGE
-    if (size >= HUGE_PAGE) madvise(base, size, MADV_HUGEPAGE);
+    if (size >= HUGE_PAGE) madvise(h, size, MADV_HUGEPAGE);
 #endif
-    *(size_t *)base = size;
-    return base;
+    *h = (header){size, mapped.next, &mapped};
+    mapped.next->previous = h;
+    mapped.next = h;
+    return (char *)h;
 }
 
 static void *hand_out(char *base, size_t offset) {
@@ -55,11 +84,13 @@ static void *hand_out(char *base, size_t offset) {
 
 void *phg_take(size_t size) {
     char *base = NULL;
-    if (size > physical_memory()) return NULL;
+    size_t limit = phg_memory_limit();
+    if (size > limit) return NULL;
+    if (phg_is_sanitized()) return posix_memalign((void **)&base, HEADER, size) ? NULL : base;
     size += 2 * HEADER; /* Halide may read a vector past the end of its own allocations. */
     if (size < SMALL) {
         if (posix_memalign((void **)&base, HEADER, size)) return NULL;
-        *(size_t *)base = size;
+        ((header *)base)->size = size;
         return hand_out(base, 0);
     }
     size += PAGE;
@@ -73,7 +104,7 @@ void *phg_take(size_t size) {
     }
     if (best < SLOTS) {
         base = remove_idle(best);
-    } else if (live_bytes + size <= physical_memory()) {
+    } else if (live_bytes + size <= limit) {
         /* Idle blocks never take the total far past what was once in use at one time. */
         size_t wanted = live_bytes + size, peak = peak_bytes > wanted ? peak_bytes : wanted;
         trim(peak - wanted + phg_min(peak / 2, 192 << 20) + (16 << 20));
@@ -90,39 +121,23 @@ void *phg_take(size_t size) {
 }
 
 void phg_give_back(void *block) {
-    if (!block) return;
+    if (!block || phg_is_sanitized()) return free(block);
     char *base = ((char **)block)[-1];
     if (size_of(base) < SMALL) return free(base);
     pthread_mutex_lock(&lock);
     live_bytes -= size_of(base);
     idle_bytes += size_of(base);
     idle[count++] = base;
-    trim(physical_memory() / 8);
+    trim(phg_memory_limit() / 8);
     pthread_mutex_unlock(&lock);
 }
 
-/* A fork waits for running calls and stops Halide's threads; both sides start new ones. */
-static pthread_rwlock_t running = PTHREAD_RWLOCK_INITIALIZER;
+static void before_fork(void) { pthread_mutex_lock(&lock); }
+static void after_fork(void) { pthread_mutex_unlock(&lock); }
 
-void phg_enter(void) { pthread_rwlock_rdlock(&running); }
-void phg_leave(void) { pthread_rwlock_unlock(&running); }
-
-static void before_fork(void) {
-    pthread_rwlock_wrlock(&running);
-    halide_shutdown_thread_pool();
-    pthread_mutex_lock(&lock);
+__attribute__((constructor(PHG_POOL_PRIORITY))) static void watch_forks(void) {
+    pthread_atfork(before_fork, after_fork, after_fork);
 }
 
-static void in_parent(void) {
-    pthread_mutex_unlock(&lock);
-    pthread_rwlock_unlock(&running);
-}
-
-static void in_child(void) {
-    pthread_mutex_unlock(&lock);
-    running = (pthread_rwlock_t)PTHREAD_RWLOCK_INITIALIZER;
-}
-
-__attribute__((constructor)) static void watch_forks(void) {
-    pthread_atfork(before_fork, in_parent, in_child);
-}
+void phg_enter(void) {}
+void phg_leave(void) {}

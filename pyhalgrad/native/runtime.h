@@ -12,11 +12,11 @@
 #define PHG_MAX_RANK 24
 
 /* A driver returns one of these, or 1 + the number of a requirement that failed. */
-enum { PHG_OK = 0, PHG_NO_MEMORY = -1, PHG_NEEDS_LARGE = -2, PHG_TOO_LONG = -3, PHG_FAILED = -4 };
+enum { PHG_OK = 0, PHG_NO_MEMORY = -1, PHG_NEEDS_LARGE = -2, PHG_TOO_LONG = -3, PHG_FAILED = -4, PHG_INTERRUPTED = -5 };
 
 enum { PHG_INPUT, PHG_OUTPUT, PHG_HOST_OUTPUT };
 
-typedef struct {
+typedef struct phg_call {
     void **args;          /* the inputs, then the outputs; a scalar is a pointer to its value */
     const int64_t *sizes;
     void **tape;          /* the blocks that phase 0 keeps for phase 1 */
@@ -24,6 +24,9 @@ typedef struct {
     void *context, *stream; /* on a GPU */
     double values[8];     /* for the message of a failure */
     char error[400];
+    int (*poll)(struct phg_call *); /* if set, a long call asks it now and then whether to stop */
+    void *caller;                   /* for `poll` */
+    int64_t polled;                 /* when it was last asked, in milliseconds */
 } phg_call;
 
 typedef struct {
@@ -54,8 +57,19 @@ int phg_transfer(phg_call *, phg_buffer *, void *stand_in, int outward, phg_copy
 
 void *phg_take(size_t size);
 void phg_give_back(void *block);
+#define PHG_POOL_PRIORITY 200 /* of the pool's constructor */
 void phg_enter(void);
 void phg_leave(void);
+
+/* Under AddressSanitizer no block has spare bytes or is reused, so that every overrun is seen. */
+void __asan_init(void) __attribute__((weak));
+static inline int phg_is_sanitized(void) { return __asan_init != NULL; }
+
+/* The machine's, or a container's. Only the room, INT64_MAX outside a container, is read anew. */
+int phg_cpu_count(void);
+int64_t phg_memory_limit(void);
+int64_t phg_memory_room(void);
+void phg_take_limits_from(const char *process); /* a folder like /proc/self; the text must last */
 
 static inline int64_t phg_min(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t phg_max(int64_t a, int64_t b) { return a < b ? b : a; }

@@ -18,9 +18,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..errors import CompileError
-from ..target import available_cpus
+from ..target import available_cpus, memory_room
 
 _MOST_WORKERS = 8
+_WORKER_BYTES = 300 << 20
 _DONE = b"\ndone "  # A worker's answer is this, its error or null as JSON, and a newline.
 
 
@@ -52,7 +53,7 @@ def run(command: Sequence[str], variables: Mapping[str, str]) -> tuple[int, str]
 
 def worker_count() -> int:
     """How many processes may compile at once."""
-    return min(available_cpus(), _MOST_WORKERS)
+    return max(min(available_cpus(), memory_room() // _WORKER_BYTES, _MOST_WORKERS), 1)
 
 
 def ask_workers(

@@ -9,7 +9,7 @@ _chosen: int | None = None
 
 
 def set_num_threads(count: int | None) -> None:
-    """Use `count` threads from now on; with None, one for each CPU that the process may run on.
+    """Use `count` threads from now on; with None, one for each CPU that the process may use.
 
     Results are the same, bit for bit, for any count.
     """
