@@ -1,23 +1,23 @@
-"""Check derivatives against central differences, taken in float64."""
+"""Check derivatives against central differences in float64, and then in their own types."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from .checking_types import Argument, Arrays, OwnTypeChecker, as_numpy, in_float64, joined, parted
 from .operators import Operator
 from .tracing import trees
 from .tracing.arrays import WHITE, as_integer
 from .tracing.derivatives import ArgumentName, mark, with_radii_of
-from .tracing.graph import Graph
-from .tracing.values import FLOAT64, Traced, is_foreign, lift, traced
+from .tracing.values import FLOAT32, FLOAT64, Traced, lift
 from .transforms import jvp, vjp
 
 _SAMPLES = 12  # elements of a large input that are also nudged one at a time
 _RETRIES = 8
-
-Arrays = list[np.ndarray]
+_STRETCH = 100  # of the step, for a second opinion on an element that seems wrong
 
 
 @dataclass
@@ -29,16 +29,24 @@ class Finding:
     checked: int = 0
     kinks: int = 0
     error: float = 0  # the largest, relative to the derivative's typical size
+    # For a first derivative: how the code for the arguments' own types compares with float64.
+    own_type: str = ""
+    own_skipped: int = 0
+    own_error: float = 0
+
+    def __str__(self) -> str:
+        text = (
+            f"{self.input}: {self.derivative} {'ok' if self.checked else 'not checked'}, "
+            f"{self.checked} compared, {self.kinks} skipped on kinks, "
+            f"largest relative error {self.error:.1e}"
+        )
+        own = f"; as run in {self.own_type}, {self.own_error:.1e} with {self.own_skipped} skipped"
+        return text + own if self.own_type else text
 
 
 class Report(list[Finding]):
     def __str__(self) -> str:
-        return "\n".join(
-            f"{f.input}: {f.derivative} {'ok' if f.checked else 'not checked'}, "
-            f"{f.checked} compared, {f.kinks} skipped on kinks, "
-            f"largest relative error {f.error:.1e}"
-            for f in self
-        )
+        return "\n".join(map(str, self))
 
     __repr__ = __str__
 
@@ -55,7 +63,8 @@ def check_grads(
     """Raises AssertionError, naming the input and the element, if a derivative of `f` is wrong.
 
     Each input is nudged along random directions, and a sample of its elements one at a time. Where
-    the two one-sided differences disagree there is a kink, which is counted and skipped.
+    the two one-sided differences disagree there is a kink, which is counted and skipped. That is in
+    float64. The first derivatives for the arguments' own types are then held against those.
     """
     modes = (modes,) if isinstance(modes, str) else modes
     if order < 1 or not modes or not set(modes) <= {"fwd", "rev"}:
@@ -67,38 +76,59 @@ def check_grads(
     if not isinstance(args, tuple | list):
         raise TypeError("`args` must be a tuple, with one item for each argument")
     listed = list(trees.paths(tuple(args)))
-    given = [x.tolist() if is_foreign(x) else x for _, x in listed]
+    given = [as_numpy(x) for _, x in listed]
     found = [_start(f, path, x) for (path, _), x in zip(listed, given, strict=True)]
     moving = {i: start for i, start in enumerate(found) if start is not None}
     if not moving:
         raise ValueError("`args` holds no float, and no uint8 or uint16 image, to check")
-    point = [x for x, _ in moving.values()]
+    arguments = list(moving.values())
 
     def flat(*values: Traced) -> list[Traced]:
         seen = list(given)
-        for (i, (_, pixels)), x in zip(moving.items(), values, strict=True):
-            seen[i] = x if pixels is None else as_integer(x, pixels, WHITE[pixels])
+        for i, x in zip(moving, values, strict=True):
+            seen[i] = x
         return [lift(y) for y in trees.leaves(f(*trees.with_leaves(tuple(args), seen)))]
 
+    def of_reals(*values: Traced) -> list[Traced]:
+        """`f` may write to its arguments, so it gets copies."""
+        pairs = zip(arguments, values, strict=True)
+        return flat(
+            *(as_integer(x, a.type, a.white) if a.white > 1 else x.copy() for a, x in pairs)
+        )
+
     names = [str(ArgumentName(f, listed[i][0])) for i in moving]
-    settings = _Settings(tuple(modes), eps or 1e-6, 1e-3 if rtol is None else rtol, atol)
+    settings = _Settings(
+        tuple(dict.fromkeys(modes)), eps or 1e-6, 1e-3 if rtol is None else rtol, atol
+    )
     report = Report()
-    _check(flat, point, names, "", order, settings, report)
+    _check(of_reals, [a.value for a in arguments], names, "", order, settings, report)
+    # Float64 is a sharper reference than differences are.
+    own = OwnTypeChecker(flat, of_reals, arguments, settings.rtol / 10, atol or 0)
+    for finding, (i, mode) in zip(report, product(range(len(names)), settings.modes), strict=False):
+        type, finding.own_skipped, finding.own_error = own.check(mode, i, names[i])
+        finding.own_type = type.name
+    own.check_values()
     return report
 
 
-def _start(f: Callable, path: tuple, given: Any) -> tuple[np.ndarray, np.dtype | None] | None:
-    """An argument in float64, and the integer type that `f` sees it as. None holds it fixed."""
+def _start(f: Callable, path: tuple, given: Any) -> Argument | None:
+    """None for an argument that is held fixed."""
+    if isinstance(given, np.ndarray) and given.dtype.kind in "fiu":
+        lift(
+            given, f"'{ArgumentName(f, path)}'"
+        )  # It refuses what `asarray` would strip of a mask.
     x = np.asarray(given)
     type = x.dtype.newbyteorder("=")
     if isinstance(f, Operator) and len(path) == 1 and path[0] < len(f.parameters):
         parameter = list(f.parameters.values())[path[0]]
         if parameter.dtype is not None and parameter.dtype.kind != "f":
-            return (x.astype(FLOAT64), None) if f.is_relaxed and parameter.ndim else None
+            own = type if type in WHITE or type.kind == "f" else FLOAT32
+            return Argument(x.astype(FLOAT64), own) if f.is_relaxed and parameter.ndim else None
     if type in WHITE:
-        return x / WHITE[type], type
-    is_real = type.kind == "f" or (type.kind == "i" and isinstance(given, int | list))
-    return (x.astype(FLOAT64), None) if is_real else None
+        return Argument(np.asarray(x / WHITE[type]), type, WHITE[type])
+    is_pythons = isinstance(given, int | float | list) and not isinstance(given, np.generic)
+    is_real = type.kind == "f" or (type.kind == "i" and is_pythons)
+    return Argument(x.astype(FLOAT64), None if is_pythons else type) if is_real else None
 
 
 class _Settings(NamedTuple):
@@ -123,19 +153,6 @@ class _Verdict(NamedTuple):
     error: float
     ours: float
     theirs: float
-
-
-def _in_float64(compute: Callable[[], Any]) -> Arrays:
-    with traced(order=0):
-        outputs = [lift(y) for y in trees.leaves(compute())]
-    return [
-        np.asarray(y.tolist() if is_foreign(y) else y)
-        for y in Graph(outputs, in_float64=True).run()
-    ]
-
-
-def _joined(arrays: Arrays) -> np.ndarray:
-    return np.concatenate([np.ravel(array) for array in arrays])
 
 
 def _check(
@@ -168,7 +185,7 @@ class _Checker:
         self.f, self.point, self.settings = f, point, settings
         self.rng = np.random.default_rng(0)
         self.outputs = self.value(point)
-        self.base = _joined(self.outputs)
+        self.base = joined(self.outputs)
         self.weights = self.rng.uniform(0.5, 1.5, self.base.size) * self.rng.choice(
             [-1, 1], self.base.size
         )
@@ -178,15 +195,15 @@ class _Checker:
             pairs = [(mark(lift(x))[0], lift(base)) for x, base in zip(at, self.point, strict=True)]
             return [with_radii_of(y, pairs) for y in self.f(*(m for m, _ in pairs))]
 
-        return _in_float64(held)
+        return in_float64(held)
 
-    def differences(self, i: int, direction: np.ndarray) -> _Slopes:
+    def differences(self, i: int, direction: np.ndarray, stretch: float = 1) -> _Slopes:
         x = self.point[i]
-        step = self.settings.eps * (np.abs(x[np.isfinite(x)]).max(initial=0) or 1)
+        step = stretch * self.settings.eps * (np.abs(x[np.isfinite(x)]).max(initial=0) or 1)
 
         def nudged(by: float) -> np.ndarray:
             try:
-                return _joined(
+                return joined(
                     self.value([*self.point[:i], x + by * direction, *self.point[i + 1 :]])
                 )
             except ValueError:  # past the end of a parameter's range
@@ -210,14 +227,13 @@ class _Checker:
         theirs, allowed, uncertain = slope[smooth], allowed[smooth], uncertain[smooth]
         if mode == "fwd":
             tangents = [direction if j == i else np.zeros_like(x) for j, x in enumerate(self.point)]
-            ours = _joined(_in_float64(lambda: jvp(self.f, self.point, tangents)[1]))[smooth]
+            ours = joined(in_float64(lambda: jvp(self.f, self.point, tangents)[1]))[smooth]
         else:
             # Signs that follow the slopes keep the sum from cancelling, so no error hides in it.
             signs = np.sign(np.where(slope == 0, self.weights, slope))
             weights = np.where(smooth, np.abs(self.weights) * signs, 0)
-            parts = np.split(weights, np.cumsum([y.size for y in self.outputs])[:-1])
-            cotangents = [p.reshape(y.shape) for p, y in zip(parts, self.outputs, strict=True)]
-            gradient = _in_float64(lambda: vjp(self.f, *self.point)[1](cotangents))[i]
+            cotangents = parted(weights, self.outputs)
+            gradient = in_float64(lambda: vjp(self.f, *self.point)[1](cotangents))[i]
             ours = np.array([np.vdot(gradient[direction != 0], direction[direction != 0])])
             weights = weights[smooth]
             # Outputs that the nudge left unchanged add no error, however many they are.
@@ -263,6 +279,15 @@ class _Checker:
                 finding.checked += int((found.smooth & (found.slope != 0)).sum()) or 1
                 finding.error = max(finding.error, verdict.error)
 
+    def agrees_at_a_longer_step(
+        self, mode: str, i: int, direction: np.ndarray, smooth: np.ndarray
+    ) -> bool:
+        """Where terms cancel, as in `1 - cos(x)`, differences are noisier than it seems."""
+        near, far = (self.differences(i, direction, stretch) for stretch in (1, _STRETCH))
+        smooth = smooth & near.smooth
+        verdict = self.judge(mode, i, direction, far._replace(smooth=smooth))
+        return far.smooth[smooth].all() and not verdict.is_wrong
+
     def locate(
         self, mode: str, i: int, along: np.ndarray, smooth: np.ndarray, finding: Finding, tries: int
     ) -> None:
@@ -277,7 +302,7 @@ class _Checker:
             verdict = self.judge(mode, i, part, found._replace(smooth=smooth & found.smooth))
             if len(positions) > 1:
                 pending += np.array_split(positions, 2) if verdict.is_suspect else []
-            elif verdict.is_wrong:
+            elif verdict.is_wrong and not self.agrees_at_a_longer_step(mode, i, part, smooth):
                 element = tuple(map(int, np.unravel_index(positions[0], along.shape)))
                 raise AssertionError(
                     f"the {finding.derivative} derivative with respect to '{finding.input}' is "

@@ -4,10 +4,11 @@ import halide as hl
 import numpy as np
 import pytest
 import skimage.data
-from pipelines import interpreter, pointwise  # noqa: F401
+from pipelines import interpreter, pointwise, x  # noqa: F401
 
 import pyhalgrad as phg
 from pyhalgrad import filters
+from pyhalgrad.tracing.graph import Call
 
 RNG = np.random.default_rng(0)
 IMAGE = RNG.uniform(0.1, 0.9, (12, 14))
@@ -95,6 +96,81 @@ def test_integer_images_are_checked_and_other_arguments_held():
     relaxed = pointwise(lambda a: hl.u16(hl.sqrt(hl.f32(a)) * 200), hl.UInt(16), relax=True)
     for form in (relaxed, lambda a: relaxed(a)):
         assert all(f.checked for f in phg.check_grads(form, (np.uint16([9, 500, 60000]),)))
+
+
+def planted_in_float32(error):
+    return lambda image, gain: planted(error if image.dtype == np.float32 else 0)(image, gain)
+
+
+@interpreted
+@pytest.mark.parametrize("mode", ["fwd", "rev"])
+@pytest.mark.parametrize("error", [1e-3, -1.0, np.nan])
+def test_an_error_in_one_float32_element_is_found(mode, error):
+    errors = np.zeros(IMAGE.shape, np.float32)
+    errors[7, 3] = error
+    with pytest.raises(AssertionError, match=rf"{mode} .*'image' .*float32 .*element \(7, 3\)"):
+        phg.check_grads(planted_in_float32(errors), (np.float32(IMAGE), 2.0), modes=(mode,))
+
+
+@interpreted
+@pytest.mark.parametrize("mode", ["fwd", "rev"])
+def test_a_float32_error_under_a_scalar_loss_is_caught(mode):
+    def loss(image):
+        return np.mean(planted_in_float32(1e-3)(image, 2.0))
+
+    with pytest.raises(AssertionError, match=r"'image' is wrong in float32"):
+        phg.check_grads(loss, (np.float32(IMAGE),), modes=(mode,))
+
+
+@pytest.mark.parametrize("image", [np.float32(IMAGE), np.uint8(IMAGE * 255)], ids=["f32", "u8"])
+def test_an_error_in_the_second_phase_of_compiled_code_is_caught(monkeypatch, image):
+    run, f = Call.run, pointwise(lambda a: hl.sin(a))
+    assert all(0 < found.own_error < 1e-5 for found in phg.check_grads(f, (image.ravel(),)))
+
+    def faulty(call, inputs, phase=0):
+        return [y * np.float32(1 + 1e-3 * phase) for y in run(call, inputs, phase)]
+
+    monkeypatch.setattr(Call, "run", faulty)
+    with pytest.raises(AssertionError, match=r"rev .*'a' is wrong in float32"):
+        phg.check_grads(f, (image.ravel(),))
+
+
+@interpreted
+def test_a_float32_output_that_is_wrong_throughout_is_caught():
+    with pytest.raises(AssertionError, match="the output is wrong in float32"):
+        phg.check_grads(lambda a: a * (1.01 if a.dtype == np.float32 else 1), (np.float32(IMAGE),))
+
+
+def nearest(a):
+    """In float32, `x * 0.7` rounds up to a whole number at every tenth pixel."""
+    source, f = hl.ImageParam(hl.Float(32), 1, "source"), hl.Func()
+    f[x] = (
+        hl.BoundaryConditions.repeat_edge(source)[hl.i32(x * hl.f32(float(np.float32(0.7))))] ** 2
+    )
+    return phg.operator(f, inputs=[source])(a.ravel())
+
+
+INNOCENT = {
+    "a kink that rounding crosses": (
+        lambda a: np.maximum(a, 0.3),
+        np.where(IMAGE < 0.5, 0.3, IMAGE),
+    ),
+    "cancellation": (lambda a: 1 / ((a + 30) ** 2 - 900 - 60 * a + 0.01), IMAGE),
+    "a steep function": (lambda a: np.sin(3000 * a), IMAGE),
+    "saturation": (lambda a: np.tanh(7 + a), IMAGE),
+    "an output that rounds to 0": (lambda a: 1 - np.cos(a), IMAGE * 1e-4),
+    "a slope that is 0 in theory": (lambda a: np.sum(np.exp(a) / np.sum(np.exp(a))), IMAGE),
+    "overflow": (lambda a: np.exp(110 * a), IMAGE),
+    "another pixel": (nearest, IMAGE),
+    "another pixel in a loss": (lambda a: np.sum(nearest(a)), IMAGE),
+}
+
+
+@interpreted
+@pytest.mark.parametrize(("f", "image"), INNOCENT.values(), ids=INNOCENT)
+def test_what_float32_rounding_does_is_no_error(f, image):
+    report = phg.check_grads(f, (np.float32(image),))
+    assert all(found.own_type == "float32" for found in report), report
 
 
 def test_a_photograph_with_black_pixels_passes():
