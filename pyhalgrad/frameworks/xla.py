@@ -18,7 +18,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..runtime import cuda
+from ..runtime import cuda, interrupts
 from ..runtime.executable import HOST
 from .addresses import Kernel, Queue, kernel_for
 from .program import ArrayType, Program, mismatch, published
@@ -141,15 +141,27 @@ def _handle(platform: str, address: int) -> int | None:
         metadata = _Metadata.from_address(extension.content)
         metadata.version, metadata.traits = frame.api.contents.version, 0
         return None
-    try:
-        _execute(frame, platform)
-    except BaseException as error:  # ctypes would print it and carry on, with unwritten results.
-        code = _ERROR_CODES.get(type(error), _INTERNAL_ERROR)  # type: ignore[arg-type]
-        args = _ErrorArgs(ctypes.sizeof(_ErrorArgs), None, str(error).encode(), code)
-        return frame.api.contents.create_error(ctypes.byref(args))
+    _execute(frame, platform)
     return None
 
 
+def _report(error: BaseException, address: int) -> int:
+    """Left to ctypes, an error would be printed, and XLA would go on with unwritten results."""
+    code = _ERROR_CODES.get(type(error), _INTERNAL_ERROR)  # type: ignore[arg-type]
+    message = (str(error) or type(error).__name__).encode()
+    args = _ErrorArgs(ctypes.sizeof(_ErrorArgs), None, message, code)
+    return _Frame.from_address(address).api.contents.create_error(ctypes.byref(args))
+
+
+def _unfinished(platform: str) -> list[jax.Array]:
+    found = []
+    for array in jax.live_arrays(platform):
+        with contextlib.suppress(RuntimeError):  # It was donated meanwhile.
+            found += [] if array.is_ready() else [array]
+    return found
+
+
+@interrupts.exiting()
 def _wait_for_calls(platform: str) -> None:
     """Once Python has begun to exit, a call that is still queued can never take the GIL."""
     pending = jax.live_arrays(platform)
@@ -163,7 +175,8 @@ def _wait_for_calls(platform: str) -> None:
 @cache
 def _register(platform: str) -> Any:
     """XLA holds only the handler's address, so the cache keeps it alive."""
-    handler = _Function(partial(_handle, platform))
+    handle, unfinished = partial(_handle, platform), partial(_unfinished, platform)
+    handler = _Function(interrupts.callback(handle, _report, unfinished))
     name = "CUDA" if platform == "cuda" else platform
     jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(handler), platform=name)
     atexit.register(_wait_for_calls, platform)
