@@ -285,8 +285,12 @@ class _Checker:
         """Where terms cancel, as in `1 - cos(x)`, differences are noisier than it seems."""
         near, far = (self.differences(i, direction, stretch) for stretch in (1, _STRETCH))
         smooth = smooth & near.smooth
-        verdict = self.judge(mode, i, direction, far._replace(smooth=smooth))
-        return far.smooth[smooth].all() and not verdict.is_wrong
+        before, after = (
+            self.judge(mode, i, direction, found._replace(smooth=smooth)) for found in (near, far)
+        )
+        has_shrunk = abs(after.ours - after.theirs) < abs(before.ours - before.theirs) / 10
+        is_rounded_zero = after.theirs == 0 and abs(after.ours) < 1e-14
+        return has_shrunk or is_rounded_zero or not after.is_wrong
 
     def locate(
         self, mode: str, i: int, along: np.ndarray, smooth: np.ndarray, finding: Finding, tries: int

@@ -222,7 +222,7 @@ class OwnTypeChecker:
         with np.errstate(all="ignore"):
             pair = self.derivative(mode, i, self.point)
             wrong = self.stays_off(pair, lambda at: self.derivative(mode, i, at))
-            error, is_off = np.where(wrong, pair.error, 0), self.is_off(pair)
+            error = np.where(wrong, pair.error, 0)
             signs, gap = np.sign(error), np.abs(error).sum()
             if mode == "fwd":
                 direction, weights, like = self.tangents[i], signs, self.outputs
@@ -232,8 +232,9 @@ class OwnTypeChecker:
             if wrong.any() and not self.is_explained(i, direction, weights, gap):
                 what = f"the {mode} derivative with respect to '{name}'"
                 raise self.failure(what, "output " * (mode == "fwd"), pair, error, like)
-            relative = np.abs(pair.error / pair.size)[~is_off & np.isfinite(pair.error)]
-        return Outcome(self.type, int(is_off.sum()), relative.max(initial=0))
+            relative = np.abs(pair.error / pair.size)
+        agrees = relative <= self.rtol
+        return Outcome(self.type, int((~agrees).sum()), relative[agrees].max(initial=0))
 
     def check_values(self) -> None:
         """Rounding may change any one output, but it does not scale nearly all of them one way."""

@@ -160,6 +160,7 @@ INNOCENT = {
     "saturation": (lambda a: np.tanh(7 + a), IMAGE),
     "an output that rounds to 0": (lambda a: 1 - np.cos(a), IMAGE * 1e-4),
     "a slope that is 0 in theory": (lambda a: np.sum(np.exp(a) / np.sum(np.exp(a))), IMAGE),
+    "a value that is 0 in theory": (lambda a: np.sum(a - np.mean(a)), IMAGE),
     "overflow": (lambda a: np.exp(110 * a), IMAGE),
     "another pixel": (nearest, IMAGE),
     "another pixel in a loss": (lambda a: np.sum(nearest(a)), IMAGE),

@@ -69,6 +69,11 @@ def test_jax_transforms_take_values_that_jax_has_not_converted(jax, transform, x
                 np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-5, err_msg=name)
 
 
+def test_jax_types_that_no_kernel_has_are_named(jax):
+    with pytest.raises(TypeError, match=r"'image'.*float8_e5m2"):
+        ripple(jax.numpy.asarray(IMAGE, jax.numpy.float8_e5m2), GAINS, PHASE)
+
+
 def test_jax_integers_have_no_tangent(jax):
     f, values = labelled(hl.UInt(8)), jax.numpy.float32([1, 2])
     labels, no_tangent = np.uint8([3, 4]), np.zeros(2, jax.dtypes.float0)
@@ -149,6 +154,15 @@ def test_torch_views_are_read_for_their_values(torch, view):
 
     found, expected = derivatives(ripple), derivatives(ripple_in(torch))
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
+
+
+def test_compiled_code_with_dynamic_sizes_still_refuses_a_channels_last_image(torch):
+    a, (y, c) = hl.ImageParam(hl.Float(32), 3, "a"), hl.vars("y c")
+    f = phg.operator(define(a[x, y, c] + c, x, y, c), inputs=[a])
+    compiled = torch.compile(lambda t: f(t), backend="aot_eager", dynamic=True)
+    assert compiled(torch.zeros(6, 10, 12))[:, 0, 0].tolist() == [0, 1, 2, 3, 4, 5]
+    with pytest.raises(Exception, match="channel_axis"):
+        compiled(torch.zeros(10, 12, 3))
 
 
 CHANGES = {"type": lambda t: t.double(), "half": lambda t: t.bfloat16(), "shape": lambda t: t[:2]}

@@ -1,8 +1,6 @@
 /* A module's C functions: check the arguments, pick a program, and copy what is laid out otherwise. */
-#define _GNU_SOURCE
 #include "library.h"
 
-#include <sched.h>
 #include <stdarg.h>
 #include <stdio.h>
 
@@ -16,9 +14,8 @@ const char *phg_last_error(void) { return message; }
 void phg_use_threads(int count) { __atomic_store_n(&chosen_threads, count, __ATOMIC_RELAXED); }
 
 static int thread_count(void) {
-    cpu_set_t cpus;
     int count = __atomic_load_n(&chosen_threads, __ATOMIC_RELAXED);
-    if (count < 1) count = sched_getaffinity(0, sizeof cpus, &cpus) ? MOST_THREADS : CPU_COUNT(&cpus);
+    if (count < 1) count = phg_cpu_count();
     return phg_min(count, MOST_THREADS);
 }
 

@@ -27,7 +27,9 @@ _primitive.multiple_results = True
 
 
 def describe(value: Any, name: str) -> tuple[Shape, np.dtype | None]:
-    dtype = value.dtype if isinstance(value.dtype, np.dtype) else None  # A random key's is not.
+    # Neither a random key's type nor an 8-bit float is one of NumPy's own.
+    is_numpys = isinstance(value.dtype, np.dtype) and value.dtype.type.__module__ == "numpy"
+    dtype = value.dtype if is_numpys else None
     return tuple(value.shape), FLOAT32 if value.dtype in _HALVES else dtype
 
 
