@@ -289,7 +289,7 @@ class _Checker:
             self.judge(mode, i, direction, found._replace(smooth=smooth)) for found in (near, far)
         )
         has_shrunk = abs(after.ours - after.theirs) < abs(before.ours - before.theirs) / 10
-        is_rounded_zero = after.theirs == 0 and abs(after.ours) < 1e-14
+        is_rounded_zero = before.theirs == 0 and abs(before.ours) < 1e-14
         return has_shrunk or is_rounded_zero or not after.is_wrong
 
     def locate(
