@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow lint benchmark clean
+.PHONY: demo test test-slow memcheck lint benchmark clean
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python apps/demo.py
@@ -17,6 +17,10 @@ test: lint
 
 test-slow: $(VENV)/test.installed
 	$(PYTEST) -m slow
+
+# Tests with kernels and drivers under AddressSanitizer. ARGS are pytest's.
+memcheck: $(VENV)/test.installed
+	$(BIN)/python tests/memcheck.py -m pytest $(or $(ARGS),tests/test_random_pipelines.py)
 
 lint: $(VENV)/test.installed
 	$(BIN)/ruff check

@@ -1,19 +1,13 @@
 """Threads, forks, exhausted memory, long runs, and values that could send an index astray."""
 
-import os
-import shutil
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from processes import ROOT, run
+from processes import run
 
 import pyhalgrad as phg
 from pyhalgrad import filters
-from pyhalgrad.target import host_targets
 
 RNG = np.random.default_rng(0)
 IMAGE = RNG.random((201, 303, 3), np.float32)
@@ -188,34 +182,8 @@ def test_an_extreme_sigma_is_refused_or_gives_finite_results(name, sigma):
 
 
 def exercise():
+    """For test_memcheck.py."""
     for height, width in [(1, 1), (3, 17), (35, 67)]:
         calls = hostile_calls(height, width)
         for name, args in {**calls, "gaussian_blur": (calls["warp"][0], 1.3)}.items():
             with_gradients(getattr(filters, name), *args)
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("valgrind"), reason="valgrind is not installed")
-def test_kernels_and_glue_are_clean_under_valgrind(tmp_path):
-    # Valgrind knows no AVX-512. The first run fills the cache.
-    best, *others = host_targets()
-    variables = os.environ | ({"HL_JIT_TARGET": others[0].name} if "avx512" in best.name else {})
-    variables |= {"PYTHONPATH": f"{ROOT}:{os.path.dirname(__file__)}", "PYTHONMALLOC": "malloc"}
-    command = [sys.executable, "-c", "import test_robustness; test_robustness.exercise()"]
-    subprocess.run(command, env=variables, check=True)
-    log = tmp_path / "valgrind.xml"
-    options = ["--xml=yes", f"--xml-file={log}", "--undef-value-errors=no", "--leak-check=no"]
-    subprocess.run(
-        ["valgrind", *options, "--redzone-size=256", *command], env=variables, check=True
-    )
-    ours = [
-        ElementTree.tostring(error, "unicode")
-        for error in ElementTree.parse(log).findall("error")
-        if not error.findtext("kind").startswith("Leak")
-        and any(
-            name in frame.findtext("obj", "")
-            for frame in error.findall("stack/frame")[:3]
-            for name in ("phg_", "_native", "_kernels")
-        )
-    ]
-    assert not ours

@@ -77,7 +77,7 @@ def compile_kernels(jobs: Mapping[Path, Code], target: Target) -> None:
 def _request(path: Path, code: Code, target: Target) -> list[Any]:
     """Write a kernel's pipeline beside `path`, and give the arguments of worker.compile_kernel."""
     source = path.with_suffix(".hlpipe")
-    if CHECKED:  # Prefetches go past the ends of buffers.
+    if CHECKED or "asan" in target.name.split("-"):  # Prefetches go past the ends of buffers.
         code = code._replace(nests=tuple(n._replace(ahead=()) for n in code.nests))
     pipeline = emit_gpu(code, target.device) if target.device else emit(code)
     source.write_bytes(hl.serialize_pipeline(pipeline))
