@@ -15,13 +15,15 @@ from pyhalgrad.ir.expr import rvar, var
 from pyhalgrad.ir.func import Kind, box_of
 from pyhalgrad.ir.program import without_annotations
 from pyhalgrad.ir.semantics import compute
-from pyhalgrad.ir.types import Op
+from pyhalgrad.ir.types import I32, I64, Op
 from pyhalgrad.ir.verify import verify
 from pyhalgrad.ir.walk import funcs, postorder, reads_in
 from pyhalgrad.tracing.graph import Call
 from pyhalgrad.tracing.lowering import Lowering
 
 _COMBINE = {Op.ADD: np.add, Op.MIN: np.minimum, Op.MAX: np.maximum}
+_BIT_COUNTS = {Op.POPCOUNT, Op.COUNT_LEADING_ZEROS, Op.COUNT_TRAILING_ZEROS}
+_EXACT = {Op.ADD, Op.MUL, Op.DIV, Op.MIN, Op.MAX, Op.SELECT, Op.OPAQUE}
 
 
 class Interpreter:
@@ -47,7 +49,7 @@ class Interpreter:
         results = []
         for f, extents, _ in self.program.outputs:
             grid = _grid([(0, int(run.value(n)) - 1) for n in extents])
-            results.append(np.array(run.held(f).read(0, grid)).T.copy())
+            results.append(np.array(run.held(f).read(0, grid), f.type.dtype).T.copy())
         return results
 
 
@@ -87,12 +89,17 @@ class _Run:
 
     def _node(self, e, args, own):
         if e.op is Op.CONST:
-            return np.asarray(e.attr).astype(e.type.dtype)
+            return np.asarray(e.attr).astype(np.int64 if e.type == I32 else e.type.dtype)
+        if e.op is Op.REINTERPRET or e.op in _BIT_COUNTS:
+            args = [np.asarray(args[0]).astype(e.args[0].type.dtype)]
         if e.op is Op.SIZE:
-            return np.int32(self.sizes[e.attr.slot])
+            return np.int64(self.sizes[e.attr.slot])
         if e.op is Op.READ:
             return self.held(e.func).read(e.attr[1], args)
-        return own.read(e.attr, args) if e.op is Op.SELF else compute(e.op, e.type, *args)
+        if e.op is Op.SELF:
+            return own.read(e.attr, args)
+        is_exact = e.type == I32 and e.op in _EXACT  # Only WRAP wraps.
+        return compute(e.op, I64 if is_exact else e.type, *args)
 
     def _box(self, box):
         """An element that bounds a box may lie in that box, so it is worked out by itself."""

@@ -69,7 +69,7 @@ class _Tangents:
                 d[e] = None
             else:
                 tangent = self._rule(f, e, d)
-                d[e] = None if tangent.equals(0) else tangent
+                d[e] = None if tangent.is_absent else tangent
         return [d[e] for e in exprs]
 
     def _rule(self, f: Func, e: Expr, d: Mapping[Expr, Expr | None]) -> Expr:
@@ -128,10 +128,10 @@ class _Tangents:
         best = fold(f.name, f.attr, f.domain, [Write(index, (value,))], start)
 
         def among_ties(name: str, of_start: Expr, of_value: Expr) -> Expr:
-            write = Write(index, (select(eq(value, best[index]), of_value, 0),))
+            write = Write(index, (select(_ties(value, best[index]), of_value, 0),))
             found = fold(f"{f.name}_{name}", Op.ADD, f.domain, [write]).here
             is_element = not start.equals(f.type.limits[f.attr is Op.MIN])
-            return found + select(eq(start, best.here), of_start, 0) if is_element else found
+            return found + select(_ties(start, best.here), of_start, 0) if is_element else found
 
         ties = among_ties("ties", const(1, f.type), const(1, f.type))
         d = among_ties("tied", _or_zero(d_start, start), _or_zero(d_value, value))
@@ -152,6 +152,11 @@ class _Tangents:
         types, writes = [zero.type for zero in zeros], [Write(index, tangents)]
         scan = make(Kind.SCAN, f"{f.name}_tangent", f.rank, types, zeros, f.domain, writes)
         return [(scan, active.index(k)) if k in active else None for k in range(len(f.types))]
+
+
+def _ties(element: Expr, best: Expr) -> Expr:
+    """A NaN makes the minimum or maximum NaN, and so is one of the elements that it comes from."""
+    return eq(element, best) | apply(Op.IS_NAN, element)
 
 
 def _or_zero(tangent: Expr | None, primal: Expr) -> Expr:

@@ -11,7 +11,7 @@ from ..ir.indexing import is_affine
 from ..ir.nominal import is_long, nominal_extent
 from ..ir.prove import is_at_most
 from ..ir.simplify import all_of, clamp, eq, select, total, within
-from ..ir.types import Op
+from ..ir.types import LIBRARY, ROUNDINGS, Op
 from ..ir.walk import at, is_gather, nodes, outline, substitute, substitution
 
 _MAX_PERIOD = 1024
@@ -217,8 +217,8 @@ def _solve(s: _Solution, d: int, target: Range) -> bool:
     return True
 
 
-_UNSAFE = frozenset({Op.DIV, Op.LOG, Op.SQRT, Op.POW, Op.EXP, Op.TAN, Op.ASIN, Op.ACOS, Op.SINH})
-_UNSAFE |= {Op.COSH, Op.ACOSH, Op.ATANH, Op.MOD}
+# What can turn an ordinary number into NaN or infinity.
+_UNSAFE = LIBRARY - ROUNDINGS - {Op.SIN, Op.COS, Op.TANH, Op.ATAN, Op.ERF} | {Op.DIV, Op.MOD}
 
 
 def _padded(name: str, value: Expr, inside: Expr, clamped: dict[Expr, Expr]) -> Expr:
@@ -240,7 +240,7 @@ def _padded(name: str, value: Expr, inside: Expr, clamped: dict[Expr, Expr]) -> 
     if (
         len(reads) == 1
         and is_tame
-        and substitute(value, {reads[0]: const(0, reads[0].type)}).equals(0)
+        and substitute(value, {reads[0]: const(0, reads[0].type)}).is_absent
     ):
         carrier = reads[0]
     whole = carrier if carrier.op is Op.READ else outline(f"{name}_part", carrier)

@@ -10,7 +10,10 @@ from ..ir.func import Func, Kind
 from ..ir.types import Op
 from ..ir.walk import nodes
 
-_EXPLOSIVE = {Op.EXP, Op.POW, Op.SINH, Op.COSH, Op.TAN, Op.LOG, Op.ATANH, Op.REINTERPRET}
+_EXPLOSIVE = {
+    Op.EXP, Op.EXP2, Op.EXPM1, Op.POW, Op.SINH, Op.COSH, Op.TAN, Op.LOG, Op.LOG2, Op.LOG10,
+    Op.LOG1P, Op.ATANH, Op.REINTERPRET,
+}  # fmt: skip
 _DEPTH = 12  # of the search, in operations and Funcs
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from ..ir.expr import Expr, const
 from ..ir.simplify import apply, eq, select
-from ..ir.types import F32, Op
+from ..ir.types import Op
 from .ranges import is_positive, may_overflow
 
 
@@ -30,9 +30,9 @@ def _winner(d: Expr, wins: Expr, loses: Expr) -> Expr:
 
 def _divisor(y: Expr, a: Expr, b: Expr, d: Expr) -> Expr:
     # Where b has overflowed, as in 1 / (1 + exp(100)), the slope is 0 however large d is.
-    largest = 3e38 if b.type == F32 else 1e308
     share = d * -(y * (1 / b))
-    return select(apply(Op.ABS, b) > largest, 0, share) if may_overflow(b) else share
+    is_infinite = ~(apply(Op.IS_FINITE, b) | apply(Op.IS_NAN, b))
+    return select(is_infinite, 0, share) if may_overflow(b) else share
 
 
 def _base(y: Expr, a: Expr, b: Expr, d: Expr) -> Expr:
@@ -59,11 +59,19 @@ TANGENT_RULES: dict[Op, tuple[Callable[..., Expr], ...]] = {
         lambda y, a, b, d: _over(d * b, a * a + b * b),
         lambda y, a, b, d: _over(d * -a, a * a + b * b),
     ),
+    Op.HYPOT: (lambda y, a, b, d: _over(d * a, y), lambda y, a, b, d: _over(d * b, y)),
+    Op.FMOD: (lambda y, a, b, d: d, lambda y, a, b, d: d * apply(Op.ROUND, (y - a) / b)),
     Op.NEG: (lambda y, a, d: -d,),
     Op.ABS: (lambda y, a, d: select(eq(a, 0), 0, d * select(a < 0, const(-1, d.type), 1)),),
     Op.SQRT: (lambda y, a, d: _over(d * 0.5, y),),
     Op.EXP: (lambda y, a, d: d * y,),
     Op.LOG: (lambda y, a, d: _over(d, a),),
+    Op.EXP2: (lambda y, a, d: d * (y * math.log(2)),),
+    Op.EXPM1: (lambda y, a, d: d * apply(Op.EXP, a),),
+    Op.LOG2: (lambda y, a, d: _over(d * (1 / math.log(2)), a),),
+    Op.LOG10: (lambda y, a, d: _over(d * (1 / math.log(10)), a),),
+    Op.LOG1P: (lambda y, a, d: _over(d, 1 + a),),
+    Op.CBRT: (lambda y, a, d: _over(d, 3 * y * y),),
     Op.ERF: (lambda y, a, d: d * (2 / math.sqrt(math.pi) * apply(Op.EXP, -(a * a))),),
     Op.SIN: (lambda y, a, d: d * apply(Op.COS, a),),
     Op.COS: (lambda y, a, d: d * -apply(Op.SIN, a),),

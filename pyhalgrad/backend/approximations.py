@@ -8,25 +8,28 @@ from functools import cache
 
 import halide as hl
 
-from ..ir.expr import Expr
-from ..ir.func import scalar
+from ..ir.expr import ONE, Expr, size
+from ..ir.func import array, scalar
 from ..ir.simplify import apply
 from ..ir.types import F32, Op
 from ..ir.walk import Transformer
 from .read import read
 
-_HOLE = scalar("hole", F32, "hole")
+_PARAMETER, _PIXELS = scalar("hole", F32, "hole"), array("hole", F32, [size(-1)], "hole")
 
 
 @cache
-def _patterns() -> list[tuple[Expr, Op]]:
-    hole = hl.Param(hl.Float(32), "hole")
+def _patterns() -> list[tuple[Expr, Expr, Op]]:
+    """Each expansion, with the read that stands for its argument. That of a pixel may wrap."""
+    parameter, pixels = hl.Param(hl.Float(32), "hole"), hl.ImageParam(hl.Float(32), 1, "holes")
+    inputs, x = {parameter.name(): _PARAMETER, pixels.name(): _PIXELS}, hl.Var()
     patterns = []
     for expand, op in ((hl.erf, Op.ERF), (hl.fast_log, Op.LOG), (hl.fast_exp, Op.EXP)):
-        f = hl.Func()
-        f[()] = expand(hole)
-        pipeline = read(hl.serialize_pipeline(hl.Pipeline(f)), {hole.name(): _HOLE}, [()])
-        patterns.append((pipeline.outputs[0][0].values[0], op))
+        for argument, hole in ((parameter, _PARAMETER.here), (pixels[x], _PIXELS.here)):
+            f = hl.Func()
+            f[x] = expand(argument)
+            pipeline = read(hl.serialize_pipeline(hl.Pipeline(f)), inputs, [(ONE,)])
+            patterns.append((pipeline.outputs[0][0].values[0], hole, op))
     return patterns
 
 
@@ -51,10 +54,10 @@ def _match(pattern: Expr, e: Expr, bound: dict[Expr, Expr]) -> bool:
 def recognise_approximations() -> Transformer:
     def on_expr(e: Expr, args: tuple[Expr, ...]) -> Expr | None:
         if e.type == F32 and e.depth > 8:
-            for pattern, op in _patterns():
+            for pattern, hole, op in _patterns():
                 bound: dict[Expr, Expr] = {}
                 if _match(pattern, e, bound):
-                    return apply(op, recogniser.rewriter(bound[_HOLE[()]]))
+                    return apply(op, recogniser.rewriter(bound[hole]))
         return None
 
     recogniser = Transformer(on_expr=on_expr)

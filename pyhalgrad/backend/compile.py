@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import halide as hl
+import llvmlite
 
 from ..errors import CompileError
 from ..ir.expr import Expr
@@ -40,7 +41,7 @@ def _emitter_version() -> bytes:
 
 def kernel_symbol(code: Code, target: Target) -> str:
     """A name that says everything about a kernel's machine code."""
-    digest = blake2b(_emitter_version() + _halide_target(code, target).encode(), digest_size=12)
+    digest = blake2b(_emitter_version() + _halide_target(target).encode(), digest_size=12)
     pending: list[Any] = [code]
     while pending:
         item = pending.pop()
@@ -51,10 +52,10 @@ def kernel_symbol(code: Code, target: Target) -> str:
     return f"phg_kernel_{digest.hexdigest()}"
 
 
-def _halide_target(code: Code, target: Target) -> str:
-    features = ["no_runtime", "no_bounds_query", "user_context"]
+def _halide_target(target: Target) -> str:
+    features = ["no_runtime", "no_bounds_query", "user_context", "strict_float"]
     features.append("check_unsafe_promises" if CHECKED and not target.device else "no_asserts")
-    return "-".join([target.name, *features, *["strict_float"] * code.strict])
+    return "-".join([target.name, *features])
 
 
 def compile_kernels(jobs: Mapping[Path, Code], target: Target) -> None:
@@ -66,7 +67,7 @@ def compile_kernels(jobs: Mapping[Path, Code], target: Target) -> None:
     if target.name.startswith("x86") and not target.device:
         options.append("-pre-RA-sched=list-ilp")  # It interleaves long chains, such as exp's.
     variables = {
-        "PYTHONPATH": str(Path(hl.__file__).parent.parent),
+        "PYTHONPATH": os.pathsep.join(str(Path(m.__file__).parent.parent) for m in (hl, llvmlite)),
         "HL_LLVM_ARGS": " ".join(options),
     }
     largest_first = sorted(jobs.items(), key=lambda job: -len(job[1].nests))
@@ -81,7 +82,7 @@ def _request(path: Path, code: Code, target: Target) -> list[Any]:
         code = code._replace(nests=tuple(n._replace(ahead=()) for n in code.nests))
     pipeline = emit_gpu(code, target.device) if target.device else emit(code)
     source.write_bytes(hl.serialize_pipeline(pipeline))
-    names = [str(source), str(path), path.stem, _halide_target(code, target)]
+    names = [str(source), str(path), path.stem, _halide_target(target)]
     sinks = [nest.layout or (nest.pack, 0) for nest in code.nests if nest.is_sink]
     return [*names, code.params, code.inputs, sinks, sum(bool(n.ahead) for n in code.nests)]
 

@@ -43,6 +43,11 @@ def element(call: Any, count: int, k: int) -> hl.Expr:
     return as_expr(call if count == 1 else call[k])
 
 
+def hidden(value: hl.Expr) -> hl.Expr:
+    """An integer of 32 or 64 bits, such that only LLVM can see where it came from."""
+    return value ^ hl.reinterpret(value.type(), hl.cast(hl.Float(value.type().bits()), 0))
+
+
 def unbounded(value: hl.Expr) -> hl.Expr:
     """Halide clamps a stored index again wherever it is used, if it can see the index's bounds."""
     is_index = value.type() == hl.Int(32)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from ..ir.expr import TILED, Expr
 from ..ir.func import Box, Kind
 from ..ir.program import Requirement
-from ..ir.types import BOOL, F32, I32, LIBRARY, Op, Type
+from ..ir.types import BOOL, F32, I32, LIBRARY, Op, Type, whole_limits
 from ..ir.walk import postorder
 from ..schedule.plan import Buffer, Code, Plan, Step
 
@@ -19,17 +19,23 @@ RELEASE_TAPE = 2  # the phase that frees what phase 0 kept
 _TEMPLATES = {
     Op.ADD: "{0} + {1}", Op.SUB: "{0} - {1}", Op.MUL: "{0} * {1}", Op.NEG: "-{0}",
     Op.LT: "{0} < {1}", Op.LE: "{0} <= {1}", Op.EQ: "{0} == {1}", Op.OPAQUE: "{0}",
+    Op.WRAP: "(int32_t){0}", Op.ROUNDED: "{0}",
     Op.AND: "{0} & {1}", Op.OR: "{0} | {1}", Op.XOR: "{0} ^ {1}", Op.NOT: "~{0}",
     Op.DIV: "phg_div({0}, {1})", Op.MOD: "phg_mod({0}, {1})", Op.ABS: "{0} < 0 ? -{0} : {0}",
-    Op.MIN: "{0} < {1} ? {0} : {1}", Op.MAX: "{0} < {1} ? {1} : {0}", Op.SELECT: "{0} ? {1} : {2}",
-    Op.SCRUB: "{0} == 0 ? 0 : {1}",
+    Op.MIN: "{0} < {1} || {0} != {0} ? {0} : {1}", Op.MAX: "{1} < {0} || {0} != {0} ? {0} : {1}",
+    Op.SELECT: "{0} ? {1} : {2}", Op.SCRUB: "{0} == 0 ? 0 : {1}",
     Op.IS_NAN: "isnan({0}) != 0", Op.IS_FINITE: "isfinite({0}) != 0",
-    Op.SHIFT_LEFT: "{1} < 0 ? {0} >> -{1} : (int64_t){0} << {1}",
-    Op.SHIFT_RIGHT: "{1} < 0 ? (int64_t){0} << -{1} : {0} >> {1}",
+    Op.SHIFT_LEFT: "PHG_SHIFT({0}, (double){1})", Op.SHIFT_RIGHT: "PHG_SHIFT({0}, -(double){1})",
     Op.POPCOUNT: "__builtin_popcountll({bits})",
     Op.COUNT_LEADING_ZEROS: "{0} ? __builtin_clzll({bits}) - 64 + {width} : {width}",
     Op.COUNT_TRAILING_ZEROS: "{0} ? __builtin_ctzll({bits}) : {width}",
 }  # fmt: skip
+
+# To the left, by any count.
+_SHIFT = (
+    "#define PHG_SHIFT(a, n) (n > 63 ? 0 : n >= 0 ? (uint64_t)(a) << (int)(n) "
+    ": n < -63 ? ((a) + 0LL) >> 63 >> 1 : ((a) + 0LL) >> (int)-(n))"
+)
 
 
 def c_type(type: Type) -> str:
@@ -73,14 +79,18 @@ def _formula(e: Expr, args: Sequence[str]) -> str:
         return f"*({c_type(e.type)} *){place}"
     if op is Op.CAST:
         if e.args[0].type.is_float and e.type.kind in "iu":
-            return f"phg_whole({args[0]}, {'2147483647.0' if e.type == I32 else '9e18'})"
+            through, low, high = whole_limits(e.args[0].type, e.type)
+            return f"({c_type(through)})fmin(fmax({args[0]}, {low.hex()}), {high.hex()})"
         return f"({c_type(e.type)}){args[0]}"
     if op is Op.REINTERPRET:
         return f"((union {{ {c_type(e.args[0].type)} a; {c_type(e.type)} b; }}){{{args[0]}}}).b"
     if op in LIBRARY:
         return f"{'rint' if op is Op.ROUND else op}{'f' * (e.type == F32)}({', '.join(args)})"
     if e.type.is_float and op in (Op.DIV, Op.MOD):
-        return ("{0} / {1}" if op is Op.DIV else "{0} - {1} * floor({0} / {1})").format(*args)
+        template = "{0} / {1}" if op is Op.DIV else "{0} - ({t})({1} * ({t})floor({0} / {1}))"
+        return template.format(*args, t=c_type(e.type))
+    if e.type == Type("u", 64) and op in (Op.DIV, Op.MOD):
+        return f"{args[1]} ? {args[0]} {'/' if op is Op.DIV else '%'} {args[1]} : 0"
     if op is Op.NOT and e.type == BOOL:
         return f"!{args[0]}"
     return _TEMPLATES[op].format(*args, bits=f"(uint{e.type.bits}_t){args[0]}", width=e.type.bits)
@@ -97,12 +107,12 @@ def all_steps(plan: Plan) -> list[Step]:
 
 def write_driver(plan: Plan, name: str, symbol: Callable[[Code], str], large: bool = False) -> str:
     """`symbol` names each kernel's compiled function."""
-    lines = ['#include "runtime.h"']
+    lines = ['#include "runtime.h"', _SHIFT]
     for code in dict.fromkeys(step.code for step in all_steps(plan)):
         buffers = len(code.inputs) + sum(
             1 if n.layout is not None else len(n.values) for n in code.nests if n.is_sink
         )
-        types = ["void *", *map(c_type, code.params), *["halide_buffer_t *"] * buffers]
+        types = ["void *", "float", *map(c_type, code.params), *["halide_buffer_t *"] * buffers]
         lines.append(f"int {symbol(code)}({', '.join(types)});")
     lines += _Writer(plan, f"{name}_run", symbol).write()
     lines += [
@@ -269,7 +279,7 @@ class _Writer:
         def value(e: Expr) -> str:
             return self.value(e, local, lines)
 
-        args = ["context", *map(value, step.params)]
+        args = ["context", "-0.0f", *map(value, step.params)]
         args += [f"&({self.buffer(buffer)})->raw" for buffer in step.inputs]
         args += [
             f"phg_crop(&parts[{i}], {self.buffer(buffer)}, {self.box(box, value)})"

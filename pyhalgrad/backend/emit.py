@@ -10,7 +10,7 @@ from ..ir.func import Box, Kind, Write, extent, identity
 from ..ir.types import F32, Op
 from ..schedule.plan import Code, Nest, Update
 from .constants import element, halide_type, unbounded
-from .expressions import pick
+from .expressions import FUNCTIONS, pick
 from .prefetch import with_prefetches
 from .registers import terms_of, values_of
 from .scope import Scope
@@ -129,7 +129,7 @@ class Emitter(Scope):
     def combine(
         self, f: hl.Func, at: tuple[Any, ...], op: Op | None, values: Sequence[hl.Expr]
     ) -> None:
-        join = {Op.ADD: hl.Expr.__add__, Op.MIN: hl.min, Op.MAX: hl.max}[op or Op.ADD]
+        join = FUNCTIONS[op or Op.ADD]
         old = [element(f[at], len(values), k) for k in range(len(values))]
         f[at] = tuple(join(a, hl.cast(a.type(), b)) for a, b in zip(old, values, strict=True))
 

@@ -138,7 +138,8 @@ class GpuEmitter(Emitter):
             for v in write.values
         ):
             return write
-        self.last_domain.where(self.translator(nest, {rvar(d): v for d, v in enumerate(r)})(guard))
+        translate = self.translator(nest, {rvar(d): v for d, v in enumerate(r)})
+        self.last_domain.where(hl.strict_float(translate(guard)))  # `where` simplifies at once.
         return Write(write.index, tuple(v.args[1] for v in write.values))
 
     def update(self, f: hl.Func, nest: Nest, update: Update) -> None:

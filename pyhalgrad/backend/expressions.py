@@ -1,5 +1,6 @@
 """IR expressions as Halide expressions."""
 
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
@@ -9,11 +10,10 @@ import halide as hl
 
 from ..ir.expr import MEMORY, Expr
 from ..ir.simplify import operands
-from ..ir.types import BOOL, F32, I32, LIBRARY, Op
+from ..ir.types import I32, IN_HALIDE, LIBRARY, ROUNDINGS, U32, Op
 from ..ir.walk import postorder
-from . import maths
-from .constants import as_expr, constant, halide_type
-from .trigonometry import IN_VECTORS
+from . import basic, maths, trigonometry
+from .constants import as_expr, constant, halide_type, hidden
 
 
 def pick(position: Any, options: Sequence[hl.Expr], is_index: bool = False) -> hl.Expr:
@@ -24,36 +24,16 @@ def pick(position: Any, options: Sequence[hl.Expr], is_index: bool = False) -> h
     return result + as_expr(position) / len(options) if is_index else result
 
 
-def _logical(on_bools: Callable, on_bits: Callable) -> Callable[..., hl.Expr]:
-    return lambda a, *rest: (on_bools if a.type().is_bool() else on_bits)(a, *rest)
-
-
-_NAMED = (Op.MIN, Op.MAX, Op.SELECT, Op.IS_NAN, Op.IS_FINITE, Op.POPCOUNT)
-_FUNCTIONS: dict[Op, Callable[..., hl.Expr]] = {
+_NAMED = (Op.SELECT, Op.IS_NAN, Op.IS_FINITE, Op.POPCOUNT)
+FUNCTIONS: dict[Op, Callable[..., hl.Expr]] = {
     **{
         op: getattr(hl, op)
-        for op in (*LIBRARY, *_NAMED, Op.COUNT_LEADING_ZEROS, Op.COUNT_TRAILING_ZEROS)
+        for op in (*IN_HALIDE, *_NAMED, Op.COUNT_LEADING_ZEROS, Op.COUNT_TRAILING_ZEROS)
     },
-    **{
-        op: getattr(operator, op)
-        for op in (Op.ADD, Op.SUB, Op.MUL, Op.NEG, Op.LT, Op.LE, Op.EQ, Op.XOR)
-    },
-    Op.DIV: operator.truediv,
-    # For OpenCL, Halide would call fmod, whose result has the dividend's sign.
-    Op.MOD: lambda a, b: a - b * hl.floor(a / b) if a.type().is_float() else a % b,
-    Op.AND: operator.and_,
-    Op.OR: operator.or_,
-    Op.NOT: _logical(hl.logical_not, operator.invert),
-    Op.SHIFT_LEFT: operator.lshift,
-    Op.SHIFT_RIGHT: operator.rshift,
-    Op.ABS: lambda a: a if a.type().is_uint() else hl.cast(a.type(), hl.abs(a)),
-    Op.SCRUB: maths.scrub,
-    Op.EXP: maths.exp,
-    Op.LOG: maths.log,
-    Op.POW: maths.power,
-    Op.TANH: maths.tanh,
-    Op.ERF: maths.erf,
+    **basic.FUNCTIONS,
+    **maths.ANY_FLOAT,
 }
+_IN_FLOAT32 = maths.IN_VECTORS | trigonometry.IN_VECTORS
 
 
 class Translator:
@@ -100,7 +80,11 @@ class Translator:
         if e.op is Op.READ or e.op is Op.SELF:
             return self.read(e)
         if e.op is Op.CAST:
-            return args[0] != 0 if e.type == BOOL else hl.cast(halide_type(e.type), args[0])
+            return basic.convert(args[0], e.args[0].type, e.type)
+        if e.op is Op.WRAP:
+            return hidden(hl.i32(self._modular(e.args[0])))
+        if e.op in (Op.MIN, Op.MAX) and e.type.is_float and _is_number(e.args[1]):
+            return basic.limited(e.op, *args)
         if e.op in (Op.XOR, Op.OR) and e.type == I32 and all(map(_is_small, e.args)):
             both = args[0] & args[1]  # Halide can bound this, but not those.
             return args[0] + args[1] - both * (2 if e.op is Op.XOR else 1)
@@ -108,11 +92,9 @@ class Translator:
             return (hl.unsafe_promise_clamped if self.has_no_conditions else hl.clamp)(*args)
         if e.op is Op.SCRUB and e.args[1].op is Op.MUL and e.args[1].args[0] is e.args[0]:
             # With the slope cleared instead, the product can fuse with a sum.
-            return args[0] * maths.scrub(args[0], self(e.args[1].args[1]))
+            return args[0] * FUNCTIONS[Op.SCRUB](args[0], self(e.args[1].args[1]))
         if e.op is Op.REINTERPRET:
             return hl.reinterpret(halide_type(e.type), args[0])
-        if e.op is Op.DIV and e.type == F32 and e.args[0].equals(1) and not e.is_uniform:
-            return maths.reciprocal(args[1])
         if e.op in (Op.MIN, Op.MAX) and e.type == I32 and self._is_position(e):
             moving = [self._is_position(arg) for arg in e.args]
             if moving.count(True) == 1 and _is_ramp(e.args[moving.index(True)]):
@@ -121,11 +103,25 @@ class Translator:
             return self._padded(e, args[1], args[2])
         elif e.op is Op.SELECT and e.args[0].op is Op.OR and self._is_position(e.args[0]):
             args[2] = hl.likely(args[2])
-        # A GPU has a maths library of its own, which needs none of the repairs above.
-        is_native = self.on_gpu and e.op in LIBRARY - {Op.ERF}
-        if e.op in IN_VECTORS and e.type == F32 and not (is_native or e.is_uniform):
-            return IN_VECTORS[e.op](*args)
-        return (getattr(hl, e.op) if is_native else _FUNCTIONS[e.op])(*args)
+        if e.op in LIBRARY - ROUNDINGS and e.type.bits <= 32:
+            # A GPU has a maths library of its own.
+            is_native = self.on_gpu and e.op in IN_HALIDE - {Op.ERF}
+            function = (FUNCTIONS if is_native or e.op not in _IN_FLOAT32 else _IN_FLOAT32)[e.op]
+            return hl.cast(halide_type(e.type), function(*map(hl.f32, args)))
+        return FUNCTIONS[e.op](*args)
+
+    def _modular(self, e: Expr) -> hl.Expr:
+        """Int32 arithmetic as uint32, whose overflow Halide and LLVM both allow for."""
+        if e.op is Op.CONST:
+            return constant(e.attr % (1 << 32), U32)
+        if e.op in (Op.ADD, Op.MUL):
+            return FUNCTIONS[e.op](*map(self._modular, e.args))
+        return hl.abs(self(e.args[0])) if e.op is Op.ABS else hl.u32(self(e))
+
+
+def _is_number(e: Expr) -> bool:
+    """Whether a float is seen never to be NaN."""
+    return not math.isnan(e.attr) if e.op is Op.CONST else e.op is Op.CAST and e.args[0].type == I32
 
 
 def _is_small(e: Expr) -> bool:

@@ -5,7 +5,8 @@ from functools import partial
 
 from ..ir.expr import Expr, const
 from ..ir.simplify import apply, cast, clamp, eq, maximum, minimum, mux, select
-from ..ir.types import F64, I32, I64, LIBRARY, Op, Type
+from ..ir.types import F32, F64, I32, I64, IN_HALIDE, Op, Type
+from ..ir.walk import Rewriter
 
 # memoize_tag(value, CUSTOM_TAG, x1, slope1, ...) carries a custom derivative through Halide, and
 # memoize_tag(value, NO_RULE_TAG, x1, ...) the lack of one.
@@ -41,8 +42,12 @@ def _lerp(type: Type, a: Expr, b: Expr, weight: Expr) -> Expr:
 def _saturate(type: Type, a: Expr) -> Expr:
     if type.is_float:
         return cast(type, a)
-    if a.type.is_float and type.bits >= 32:  # The limits are not float32 values.
-        a = cast(F64, a)
+    if a.type.is_float and type.bits >= 32:  # The upper limit may be no float, but one more is.
+        most = const(type.limits[1], type)
+        inside = select(apply(Op.IS_NAN, a), 0, maximum(a, type.limits[0]))
+        return select(a >= type.limits[1] + 1, most, cast(type, inside))
+    if a.type.is_float:
+        a = select(apply(Op.IS_NAN, a), 0, cast(F32, a) if a.type.bits < 32 else a)
     low, high = max(type.limits[0], a.type.limits[0]), min(type.limits[1], a.type.limits[1])
     return cast(type, clamp(a, low, high))
 
@@ -61,7 +66,10 @@ def _rounded_shift(a: Expr, by: Expr) -> Expr:
 def _tagged(type: Type, value: Expr, *tags: Expr) -> Expr:
     for tag, op in ((CUSTOM_TAG, Op.CUSTOM), (NO_RULE_TAG, Op.NO_RULE)):
         if tags and tags[0].equals(tag) and type.is_float:
-            return apply(op, value, *tags[1:])
+            # A rule was called on tangents of 1 and 0, and those zeros stand for no tangent.
+            absent = Rewriter(lambda e, _: const(0, e.type) if e.equals(0) else None)
+            rest = (absent(e) if op is Op.CUSTOM and i % 2 else e for i, e in enumerate(tags[1:]))
+            return apply(op, value, *rest)
     return value
 
 
@@ -77,7 +85,7 @@ _BITWISE = ("shift_left", "shift_right", "popcount", "count_leading_zeros", "cou
 _STRICT = ("add", "sub", "mul", "div", "min", "max", "lt", "le", "eq")
 
 INTRINSICS: dict[str, Callable[..., Expr]] = {
-    **{op.value: _plain(op) for op in (*LIBRARY, Op.IS_NAN, Op.IS_FINITE)},
+    **{op.value: _plain(op) for op in (*IN_HALIDE, Op.IS_NAN, Op.IS_FINITE)},
     **{name: _plain(Op(name)) for name in _BITWISE},
     **{f"bitwise_{name}": _plain(Op(name)) for name in ("and", "or", "xor", "not")},
     **{f"strict_{name}": _plain(Op(name)) for name in _STRICT},

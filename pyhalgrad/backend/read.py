@@ -7,9 +7,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ..ir.expr import FALSE, TRUE, ZERO, Expr, const, rvar, var, variables
+from ..ir.expr import FALSE, TRUE, ZERO, Expr, const, literal, rvar, var, variables
 from ..ir.func import Func, Kind, Write, array, define, extent, make, state
 from ..ir.indexing import unwrapped
+from ..ir.integers import wrapped
 from ..ir.program import Requirement
 from ..ir.simplify import cast, eq, reinterpret, select
 from ..ir.types import BOOL, Op
@@ -31,7 +32,6 @@ class Pipeline:
     constants: dict[Func, np.ndarray] = field(default_factory=dict)
     requirements: list[Requirement] = field(default_factory=list)
     fixed_extents: dict[tuple[str, int], int] = field(default_factory=dict)
-    strict: bool = False
 
 
 def read(data: bytes, inputs: Mapping[str, Func], extents: Sequence[Sequence[Expr]]) -> Pipeline:
@@ -151,9 +151,9 @@ class _Reader:
     def _expr(self, e: Record, scope: _Scope) -> Reading:
         kind = e.kind
         if kind in ("IntImm", "UIntImm", "FloatImm"):
-            return const(e.number("value", f"{kind[0].lower()}64"), e.type())
+            return literal(e.number("value", f"{kind[0].lower()}64"), e.type())
         if kind in OPERATORS:
-            return OPERATORS[kind](*(yield self._all([e.expr(0), e.expr(2)], scope)))
+            return wrapped(OPERATORS[kind](*(yield self._all([e.expr(0), e.expr(2)], scope))))
         if kind == "Select":
             return select(*(yield self._all([e.expr(0), e.expr(2), e.expr(4)], scope)))
         if kind == "Not":
@@ -221,11 +221,10 @@ class _Reader:
             )
         if name == "undef":
             return const(0, e.type()) if scope.undefined is None else scope.undefined
-        self.result.strict |= name.startswith("strict_")
         intrinsic = INTRINSICS.get(re.sub(r"_f(16|32|64)$", "", name))
         if intrinsic is None:
             raise ValueError(f"'{_plain_name(scope.func)}' calls {name}, which is not supported")
-        return intrinsic(e.type(), *args)
+        return wrapped(intrinsic(e.type(), *args))
 
     def _buffer(self, name: str, index: Sequence[Expr]) -> Expr:
         """A concrete hl.Buffer becomes an input that the operator supplies itself."""

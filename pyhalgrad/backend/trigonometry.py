@@ -8,7 +8,7 @@ import numpy as np
 
 from ..ir.types import F32, F64, Op
 from .constants import constant
-from .maths import bits_of, exactly, exp, from_bits, log, polynomial
+from .maths import bits_of, exp, from_bits, log, log1p, polynomial
 
 _SIGN = -1 << 31
 _INFINITY = 0x7F800000
@@ -47,12 +47,10 @@ def _quarter_turns(x: hl.Expr) -> hl.Expr:
     return 4 * (sum(part - hl.round(part) for part in exact) + last)
 
 
-@exactly
 def _quadrant(x: hl.Expr) -> hl.Expr:
     return hl.f32(hl.round(_quarter_turns(x)))
 
 
-@exactly
 def _within_quadrant(x: hl.Expr) -> hl.Expr:
     quarters = _quarter_turns(x)
     return hl.f32((quarters - hl.round(quarters)) * constant(math.pi / 2, F64))
@@ -62,7 +60,6 @@ _TURNS = _turns_in_a_radian()
 _COSINE = _fit(np.cos, math.pi / 4, 5)
 _sine, _arctangent = _odd(np.sin, math.pi / 4, 4), _odd(np.arctan, 1, 9)
 _small_sinh, _small_asinh = _odd(np.sinh, 1, 5), _odd(np.arcsinh, 0.5, 6)
-_small_atanh = _odd(np.arctanh, 0.25, 4)
 
 
 def _with_sign(value: hl.Expr, bits: hl.Expr) -> hl.Expr:
@@ -76,7 +73,6 @@ def sin(x: hl.Expr, quarters_on: int = 0) -> hl.Expr:
     return _with_sign(value, hl.i32(hl.u32(quadrant) << 30))
 
 
-@exactly
 def _slope(y: hl.Expr, x: hl.Expr) -> hl.Expr:
     """The smaller over the larger, of two sizes. As bits, NaN is the largest of all."""
     small, large = hl.min(bits_of(x), bits_of(y)), hl.max(bits_of(x), bits_of(y))
@@ -92,24 +88,21 @@ def atan2(y: hl.Expr, x: hl.Expr) -> hl.Expr:
     return _with_sign(angle, bits_of(y))
 
 
-@exactly
 def _other_side(x: hl.Expr) -> hl.Expr:
     """Of a right triangle whose hypotenuse is 1. Multiplied out, it would lose digits near 1."""
     return hl.sqrt((1 - x) * (1 + x))
 
 
-@exactly
 def _sinh_of_acosh(x: hl.Expr) -> hl.Expr:
     return hl.sqrt(x - 1) * hl.sqrt(x + 1)
 
 
 def _half_exp(x: hl.Expr) -> hl.Expr:
-    return exp(hl.abs(x) - constant(math.log(2), F32))
+    return exp(hl.abs(x), twos=-1)
 
 
 def _is_below(x: hl.Expr, limit: float) -> hl.Expr:
-    """In size. Fast maths would turn a float comparison round, and lose NaN."""
-    return bits_of(x) & ~_SIGN < bits_of(constant(limit, F32))
+    return hl.abs(x) < constant(limit, F32)
 
 
 def sinh(x: hl.Expr) -> hl.Expr:
@@ -125,7 +118,8 @@ def asinh(x: hl.Expr) -> hl.Expr:
 
 
 def atanh(x: hl.Expr) -> hl.Expr:
-    return hl.select(_is_below(x, 0.25), _small_atanh(x), 0.5 * log((1 + x) / (1 - x)))
+    size = hl.abs(x)
+    return _with_sign(0.5 * log1p(2 * size / (1 - size)), bits_of(x))
 
 
 IN_VECTORS: dict[Op, Callable[..., hl.Expr]] = {

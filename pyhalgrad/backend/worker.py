@@ -1,18 +1,24 @@
 """Compiles serialised kernels, one for each line of its input.
 
 It is a process of its own because Halide holds the GIL while it compiles, and so that LLVM's memory
-and any crash stay out of the user's program. It imports nothing but Halide, to start quickly.
+and any crash stay out of the user's program. It imports only Halide and llvmlite, to start
+quickly.
 """
 
 import itertools
 import json
 import math
+import os
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import halide as hl
+from llvmlite import binding as llvm
+
+_ARITHMETIC = re.compile(r"= (fadd|fsub|fmul) ")
 
 
 def _type(code: str, bits: int) -> hl.Type:
@@ -31,6 +37,18 @@ def _lay_out(buffer: Any, extents: Sequence[int], model: Any) -> None:
         buffer.dim(d + 1).set_stride(count * math.prod(extents[:d]))
 
 
+def _with_fused_products(assembly: str) -> bytes:
+    """The object file of strict LLVM code, in which a product may fuse with a sum.
+
+    Halide 21 allows that only along with all the rest of fast maths.
+    """
+    module = llvm.parse_assembly(_ARITHMETIC.sub(r"= \1 contract ", assembly))
+    machine = llvm.Target.from_triple(module.triple).create_target_machine(
+        opt=3, reloc="pic", codemodel="small"
+    )
+    return machine.emit_object(module)
+
+
 def compile_kernel(
     source: str,
     output: str,
@@ -45,7 +63,8 @@ def compile_kernel(
 
     `ahead` is the number of Funcs that prefetch.py made.
     """
-    scalars = [hl.Param(_type(*type), f"p{i}") for i, type in enumerate(params)]
+    scalars = [hl.Param(hl.Float(32), "minus_zero")]
+    scalars += [hl.Param(_type(*type), f"p{i}") for i, type in enumerate(params)]
     buffers: list[hl.ImageParam] = []
     for i, (type, extents, like) in enumerate(inputs):
         buffers.append(hl.ImageParam(_type(*type), len(extents), f"in{i}"))
@@ -65,13 +84,23 @@ def compile_kernel(
         for i in f.name().partition("$")[0].split("_")[1:]:
             f.prefetch(buffers[int(i)], rows, rows, hl.i32(0), hl.PrefetchBoundStrategy.NonFaulting)
     arguments = [parameter._to_argument() for parameter in given.values()]
-    pipeline.compile_to_object(output, arguments, name, hl.Target(target))
+    if hl.Target(target).has_gpu_feature():
+        pipeline.compile_to_object(output, arguments, name, hl.Target(target))
+    else:
+        assembly = Path(output).with_suffix(".ll")
+        wanted = {hl.OutputFileType.llvm_assembly: str(assembly)}
+        pipeline.compile_to(wanted, arguments, name, hl.Target(target))
+        Path(output).write_bytes(_with_fused_products(assembly.read_text()))
 
 
 if __name__ == "__main__":
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    for option in os.environ["HL_LLVM_ARGS"].split():
+        llvm.set_option("worker", option)
     for line in sys.stdin:
         try:
             compile_kernel(*json.loads(line))
             print("\ndone null", flush=True)
-        except hl.HalideError as error:
+        except (hl.HalideError, RuntimeError) as error:
             print(f"\ndone {json.dumps(str(error))}", flush=True)

@@ -49,8 +49,8 @@ def _bitwise(op: Op, left: Range, right: Range) -> Range:
 class Intervals:
     """Bounds of expressions, given bounds of their variables. Integers are bounded in int32.
 
-    With `slack`, an integer that is rounded from a float gets one more either way, because a kernel
-    may fuse a multiply and an add that the driver rounds twice.
+    With `slack`, an integer that is rounded from a float gets one more either way, because a
+    kernel's library functions may differ from the driver's in their last bits.
     """
 
     def __init__(self, ranges: Mapping[Expr, Range], slack: bool = True) -> None:
@@ -97,7 +97,7 @@ class Intervals:
         op = e.op
         if op is Op.READ:
             return self._values(e.func)
-        if op in ANNOTATIONS:
+        if op in ANNOTATIONS or op is Op.ROUNDED:
             return self(e.args[0])
         if op is Op.SELECT:
             (a, b), (c, d) = self(e.args[1]), self(e.args[2])
@@ -106,6 +106,10 @@ class Intervals:
             return self._extreme(e)
         if op is Op.CAST:
             return self._cast(e)
+        if op is Op.WRAP:
+            # `max(i, 0) + 1` keeps its lower bound, as in Halide, though the largest i wraps.
+            ends = self(e.args[0])
+            return ends if None in ends else _ANYTHING
         if not e.args or op is Op.SELF or not (e.type.is_float or e.type == I32):
             return _ANYTHING
         if op in _CODOMAINS:

@@ -37,6 +37,13 @@ class Size(NamedTuple):
     scales: bool  # it grows with the job, like an image's width and unlike a kernel's
 
 
+class _WrittenZero(float):
+    """See `literal`."""
+
+    def __repr__(self) -> str:
+        return f"written {float(self)}"
+
+
 class Expr:
     __slots__ = (
         "__weakref__",
@@ -77,6 +84,11 @@ class Expr:
 
     def equals(self, value: float) -> bool:
         return self.op is Op.CONST and self.attr == value
+
+    @property
+    def is_absent(self) -> bool:
+        """Whether it is a zero that even NaN or infinity leaves zero, as a missing tangent is."""
+        return self.equals(0) and type(self.attr) is not _WrittenZero
 
     def _with(self, op: Op, other: Expr | float, swap: bool = False) -> Expr:
         operand = other if isinstance(other, Expr) else const(other, self.type)
@@ -149,7 +161,7 @@ _interned: weakref.WeakValueDictionary[tuple, Expr] = weakref.WeakValueDictionar
 
 def node(op: Op, type: Type, args: tuple[Expr, ...] = (), attr: Any = None) -> Expr:
     """The node exactly as given. `simplify.apply` is the usual way to make one."""
-    key = (op, type, args, attr.hex() if isinstance(attr, float) else attr)
+    key = (op, type, args, repr(attr) if isinstance(attr, float) else attr)
     e = _interned.get(key)
     if e is not None:
         return e
@@ -232,8 +244,7 @@ def _range(e: Expr) -> tuple[float, float]:
         return limits
     if limits[0] <= low and high <= limits[1]:
         return low, high
-    # As in Halide, int32 arithmetic is taken not to overflow; other types wrap.
-    exact = e.type == I32 and op is not Op.CAST
+    exact = e.type == I32 and op is not Op.CAST  # The rest wrap.
     return (max(low, limits[0]), min(high, limits[1])) if exact else limits
 
 
@@ -251,6 +262,13 @@ def const(value: float, type: Type = I32) -> Expr:
         return _int32(int(value))
     low, high = type.limits
     return node(Op.CONST, type, (), int((int(value) - low) % (high - low + 1) + low))
+
+
+def literal(value: float, type: Type) -> Expr:
+    """A number in the user's program. Unlike a `const` zero, its product with NaN is NaN."""
+    found = const(value, type)
+    is_zero = type.is_float and found.attr == 0
+    return node(Op.CONST, type, (), _WrittenZero(found.attr)) if is_zero else found
 
 
 @cache

@@ -70,6 +70,11 @@ class Func:
         return self.kind is Kind.INPUT or self.kind is Kind.SCALAR
 
     @property
+    def is_adjoint(self) -> bool:
+        """Whether reverse mode made it. Nobody wrote its arithmetic, so passes may regroup that."""
+        return "_cotangent" in self.name
+
+    @property
     def exprs(self) -> list[Expr]:
         written = [e for write in self.writes for e in (*write.index, *write.values)]
         return [*self.values, *(e for ends in self.domain for e in ends), *written]

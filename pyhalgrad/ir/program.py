@@ -32,7 +32,6 @@ class Program:
     inputs: int
     outputs: tuple[Output, ...]
     requirements: tuple[Requirement, ...] = ()
-    strict: bool = False  # floats follow IEEE 754 to the letter
 
     def transform(self, by: Transformer) -> "Program":
         outputs = (
@@ -42,7 +41,7 @@ class Program:
             Requirement(by.expr(r.condition), r.parts, tuple(map(by.expr, r.values)))
             for r in self.requirements
         )
-        return Program(self.inputs, tuple(outputs), tuple(requirements), self.strict)
+        return Program(self.inputs, tuple(outputs), tuple(requirements))
 
 
 def without_annotations() -> Transformer:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .types import LIBRARY, Op, Type
+from .types import LIBRARY, Op, Type, type_of, whole_limits
 
 
 def _divide(a: Any, b: Any) -> Any:
@@ -30,7 +30,14 @@ def _bit_count(count: Callable[[int, int], int]) -> Callable[[Any], Any]:
 
 
 def _shift(a: Any, by: Any) -> Any:
-    return np.where(by >= 0, a << np.abs(by).astype(a.dtype), a >> np.abs(by).astype(a.dtype))
+    """A count past the type's width shifts every bit out."""
+    count = np.abs(np.clip(by, -64, 64)).astype(a.dtype)
+    return np.where(by >= 0, a << count, a >> count)
+
+
+def _to_whole(a: Any, type: Type) -> Any:
+    through, low, high = whole_limits(type_of(a.dtype), type)
+    return np.fmin(np.fmax(a.astype(np.float64), low), high).astype(through.dtype)
 
 
 _FUNCTIONS: dict[Op, Callable[..., Any]] = {
@@ -38,6 +45,8 @@ _FUNCTIONS: dict[Op, Callable[..., Any]] = {
     Op.ERF: np.vectorize(math.erf, otypes="d"),
     Op.CAST: lambda a: a,
     Op.OPAQUE: lambda a: a,
+    Op.WRAP: lambda a: a.astype(np.int32),
+    Op.ROUNDED: lambda a: a,
     Op.SELECT: np.where,
     Op.SCRUB: lambda gate, value: np.where(gate == 0, 0, value),
     Op.ADD: np.add,
@@ -56,8 +65,8 @@ _FUNCTIONS: dict[Op, Callable[..., Any]] = {
     Op.AND: np.bitwise_and,
     Op.OR: np.bitwise_or,
     Op.XOR: np.bitwise_xor,
-    Op.SHIFT_LEFT: _shift,
-    Op.SHIFT_RIGHT: lambda a, by: _shift(a, -by.astype(np.int64)),
+    Op.SHIFT_LEFT: lambda a, by: _shift(a, by.astype(np.float64)),
+    Op.SHIFT_RIGHT: lambda a, by: _shift(a, -by.astype(np.float64)),
     Op.POPCOUNT: _bit_count(lambda v, bits: v.bit_count()),
     Op.COUNT_LEADING_ZEROS: _bit_count(lambda v, bits: bits - v.bit_length()),
     Op.COUNT_TRAILING_ZEROS: _bit_count(lambda v, bits: (v & -v).bit_length() - 1 if v else bits),
@@ -70,4 +79,6 @@ def compute(op: Op, type: Type, *operands: np.ndarray) -> np.ndarray:
     if op is Op.REINTERPRET:
         return np.asarray(operands[0]).view(type.dtype)
     with np.errstate(all="ignore"):
+        if op is Op.CAST and operands[0].dtype.kind == "f" and type.kind in "iu":
+            return np.asarray(_to_whole(operands[0], type)).astype(type.dtype)
         return np.asarray(_FUNCTIONS[op](*operands)).astype(type.dtype)

@@ -1,7 +1,7 @@
 """Constructors that simplify as they build.
 
 Int32 sums are kept in one canonical form, and every int32 comparison becomes `0 <= sum` or
-`0 == sum`. Float arithmetic is never reassociated.
+`0 == sum`. Float arithmetic keeps its order, its rounding and its NaNs.
 """
 
 from collections.abc import Iterable, Sequence
@@ -9,10 +9,10 @@ from functools import lru_cache
 
 import numpy as np
 
-from .expr import FALSE, TRUE, ZERO, Expr, Form, combine, const, node
+from .expr import FALSE, TRUE, ZERO, Expr, Form, combine, const, literal, node
 from .prove import is_at_most, is_nonnegative
 from .semantics import compute
-from .types import ANNOTATIONS, BOOL, I32, PREDICATES, ROUNDINGS, Op, Type
+from .types import ANNOTATIONS, BOOL, I32, I64, PREDICATES, ROUNDINGS, Op, Type
 
 
 @lru_cache(maxsize=1 << 16)
@@ -24,10 +24,13 @@ def apply(op: Op, *args: Expr) -> Expr:
         return select(*args)
     if args[0].type == I32 and (simpler := _integer(op, args[0], args[-1])) is not None:
         return simpler
-    if all(arg.op is Op.CONST for arg in args):
+    is_constant = all(arg.op is Op.CONST for arg in args)
+    if is_constant and not (type.is_float and any(arg.is_absent for arg in args)):
         return _fold(op, type, args)
     simpler = (_logical if args[0].type == BOOL else _general)(op, args[0], args[-1])
-    return node(op, type, args) if simpler is None else simpler
+    if simpler is not None:
+        return simpler
+    return _fold(op, type, args) if is_constant else node(op, type, args)
 
 
 def rebuild(e: Expr, args: tuple[Expr, ...]) -> Expr:
@@ -41,7 +44,7 @@ def rebuild(e: Expr, args: tuple[Expr, ...]) -> Expr:
 
 def _fold(op: Op, type: Type, args: Sequence[Expr]) -> Expr:
     operands = [np.asarray(arg.attr).astype(arg.type.dtype) for arg in args]
-    return const(compute(op, type, *operands).item(), type)
+    return literal(compute(op, type, *operands).item(), type)
 
 
 def from_form(form: Form) -> Expr:
@@ -63,6 +66,10 @@ def _integer(op: Op, a: Expr, b: Expr) -> Expr | None:
         return from_form(combine(a.form, b.form, 1 if op is Op.ADD else -1))
     if op is Op.NEG:
         return a * -1
+    if op is Op.OPAQUE and a.op is Op.CONST:
+        return a
+    if op is Op.WRAP:
+        return None if may_overflow(a) else a
     if op is Op.MUL and (a.op is Op.CONST or b.op is Op.CONST):
         a, b = (b, a) if a.op is Op.CONST else (a, b)
         return from_form(combine(({}, 0), a.form, b.attr))
@@ -90,6 +97,17 @@ def _integer(op: Op, a: Expr, b: Expr) -> Expr | None:
     if op in (Op.AND, Op.OR, Op.XOR) and (a.op is Op.CONST) != (b.op is Op.CONST):
         return _masked(op, b, a.attr) if a.op is Op.CONST else _masked(op, a, b.attr)
     return a if op is Op.ABS and a.range[0] >= 0 else None
+
+
+def may_overflow(e: Expr) -> bool:
+    """Whether int32 arithmetic can leave the type, going by its operands' constant ranges."""
+    if e.terms is None:  # A range that reaches a limit may have been cut short there.
+        can_grow = e.op in (Op.MUL, Op.ABS, Op.DIV, Op.SHIFT_LEFT, Op.SHIFT_RIGHT)
+        return can_grow and (e.range[0] <= I32.limits[0] or e.range[1] >= I32.limits[1])
+    terms, constant = e.terms
+    least = constant + sum(n * atom.range[n < 0] for atom, n in terms.items())
+    most = constant + sum(n * atom.range[n > 0] for atom, n in terms.items())
+    return least < I32.limits[0] or most > I32.limits[1] or any(map(may_overflow, terms))
 
 
 def _masked(op: Op, a: Expr, mask: int) -> Expr | None:
@@ -144,23 +162,29 @@ def _is_masked(e: Expr) -> bool:
 
 def _general(op: Op, a: Expr, b: Expr) -> Expr | None:
     if op is Op.ADD or op is Op.SUB:
-        if b.equals(0):
+        if b.is_absent:
             return a
-        if a.equals(0) and (op is Op.ADD or a.type.is_float):
-            return b if op is Op.ADD else -b
+        if op is Op.ADD and a.is_absent:
+            return b
+        if op is Op.SUB and a.equals(0) and a.type.is_float:  # That is how Halide writes -b.
+            return -b
         if _is_masked(a) and _is_masked(b) and a.args[0] is b.args[0]:
             return select(a.args[0], apply(op, a.args[1], b.args[1]), 0)
         if b.op is Op.NEG:
             return apply(Op.SUB if op is Op.ADD else Op.ADD, a, b.args[0])
     elif op is Op.MUL:
-        if a.equals(0) or b.equals(1):
+        if a.is_absent or b.equals(1):
             return a
-        if b.equals(0) or a.equals(1):
+        if b.is_absent or a.equals(1):
             return b
-    elif op is Op.DIV and (b.equals(1) or a.equals(0)):
+    elif op is Op.DIV and (b.equals(1) or a.is_absent):
         return a
-    elif op is Op.NEG and a.op is Op.NEG:
-        return a.args[0]
+    elif op is Op.POW and (b.equals(1) or b.equals(2)):
+        return a if b.equals(1) else a * a
+    elif op is Op.NEG and (a.op is Op.NEG or a.is_absent):
+        return a.args[0] if a.args else a
+    elif op is Op.ROUNDED and (a.op is Op.ROUNDED or a.is_absent):
+        return a
     elif op is Op.MIN or op is Op.MAX:
         neutral = a.type.limits[op is Op.MIN]
         if a is b or a.equals(neutral) or b.equals(neutral):
@@ -188,7 +212,9 @@ def cast(type: Type, e: Expr) -> Expr:
     if e.type == type:
         return e
     if e.op is Op.CONST:
-        return _fold(Op.CAST, type, [e])
+        # An int32 constant may be a size past the type's limits, which the driver is to refuse.
+        is_kept = e.is_absent if e.type.is_float else type == I64
+        return const(e.attr, type) if is_kept else _fold(Op.CAST, type, [e])
     if e.op is Op.CAST and e.args[0].type == type and e.type.bits >= type.bits:
         is_lossless = e.type.is_float == type.is_float and e.type != BOOL
         if is_lossless:

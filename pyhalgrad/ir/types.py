@@ -31,15 +31,32 @@ class Type(NamedTuple):
         return self.dtype.name
 
 
+def whole_limits(real: Type, whole: Type) -> tuple[Type, float, float]:
+    """How a float becomes an integer: the type that it passes through, and the limits that hold it.
+
+    A float past a limit stops there, and NaN takes the lower one. A narrower type then wraps, as it
+    does from any other integer.
+    """
+    through = whole if whole.bits == 64 else I64 if whole.limits[1] > I32.limits[1] else I32
+    low, high = through.limits
+    largest = np.nextafter(np.array(high + 1.0, (F64 if real == F64 else F32).dtype), 0)
+    return through, float(low), float(largest)
+
+
 def type_of(dtype: np.dtype) -> Type:
     return Type(dtype.kind, dtype.itemsize * 8)
 
 
 BOOL, I32, I64, F32, F64 = Type("b", 8), Type("i", 32), Type("i", 64), Type("f", 32), Type("f", 64)
+U32 = Type("u", 32)
 
 
 class Op(StrEnum):
-    """Integer division and remainder are Halide's: Euclidean, and 0 for a divisor of 0."""
+    """Floats follow IEEE 754, and MIN and MAX pass on a NaN.
+
+    Int32 arithmetic is exact, as indices need it to be, except under WRAP. Other integers wrap.
+    Integer division and remainder are Halide's: Euclidean, and 0 for a divisor of 0.
+    """
 
     __hash__ = str.__hash__  # Enum's own is Python code, and ops are hashed for every node.
 
@@ -50,6 +67,8 @@ class Op(StrEnum):
     PARAM = auto()  # a scalar that the driver works out and hands to a kernel
     TILE = auto()  # a coordinate of the tile that a kernel is called for
     OPAQUE = auto()  # its operand, which the simplifier is not to look into
+    WRAP = auto()  # its int32 operand, modulo 2**32
+    ROUNDED = auto()  # its float operand, which is not to fuse with a sum
     PROMISE = auto()  # (index, low, high): index, which is known to lie between the two
     READ = auto()
     SELF = auto()  # a read of the enclosing scan's or loop's own state
@@ -91,6 +110,14 @@ class Op(StrEnum):
     EXP = auto()
     LOG = auto()
     POW = auto()
+    EXP2 = auto()
+    EXPM1 = auto()
+    LOG2 = auto()
+    LOG10 = auto()
+    LOG1P = auto()
+    CBRT = auto()
+    HYPOT = auto()
+    FMOD = auto()  # C's exact remainder, with the dividend's sign
     ERF = auto()
     SIN = auto()
     COS = auto()
@@ -112,10 +139,9 @@ ROUNDINGS = frozenset({Op.FLOOR, Op.CEIL, Op.ROUND, Op.TRUNC})
 # Their first argument is their value; the rest only says how to differentiate it.
 ANNOTATIONS = frozenset({Op.CUSTOM, Op.RULE, Op.NO_RULE})
 # Functions that C's maths library and Halide both know by the op's name.
-LIBRARY = (
-    ROUNDINGS
-    | frozenset(
-        map(Op, "sqrt exp log pow erf sin cos tan asin acos atan atan2".split())  # noqa: SIM905
-    )
-    | {Op.SINH, Op.COSH, Op.TANH, Op.ASINH, Op.ACOSH, Op.ATANH}
-)
+IN_HALIDE = ROUNDINGS | {
+    Op.SQRT, Op.EXP, Op.LOG, Op.POW, Op.ERF, Op.SIN, Op.COS, Op.TAN, Op.ASIN, Op.ACOS, Op.ATAN,
+    Op.ATAN2, Op.SINH, Op.COSH, Op.TANH, Op.ASINH, Op.ACOSH, Op.ATANH,
+}  # fmt: skip
+# Those that C's knows.
+LIBRARY = IN_HALIDE | {Op.EXP2, Op.EXPM1, Op.LOG2, Op.LOG10, Op.LOG1P, Op.CBRT, Op.HYPOT, Op.FMOD}

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from .bounds import Intervals, ranges_of
 from .expr import DOMAIN_VARS, PURE_VARS, STATE, Expr, const, rvar, var, variables
 from .func import Func, Kind, Write, define, fold, identity, make, state
+from .integers import wrapped
 from .simplify import all_of, apply, clamp, eq, maximum, minimum, operands, select, within
 from .types import BOOL, I32, Op
 from .walk import Rewriter, Transformer, at, replace_state, state_reads, substitution
@@ -56,11 +57,15 @@ def classify_updates() -> Transformer:
 
 
 def _operator_in(e: Expr) -> Op | None:
+    if e.op is Op.WRAP:
+        return Op.ADD if e.args[0].op is Op.ADD else None
     if e.op is Op.SELECT:
         if not e.args[0].mask & STATE:
             return _operator_in(e.args[1]) or _operator_in(e.args[2])
-        if e.args[0].op in (Op.LT, Op.LE) and set(e.args[0].args) == set(e.args[1:]):
-            return Op.MIN if e.args[0].args[0] is e.args[1] else Op.MAX  # as argmax writes it
+        # As argmax writes it. With the arms the other way round, a NaN would restart it.
+        is_choice = e.args[0].op in (Op.LT, Op.LE) and set(e.args[0].args) == set(e.args[1:])
+        if is_choice and (not e.type.is_float or e.args[2].mask & STATE):
+            return Op.MIN if e.args[0].args[0] is e.args[1] else Op.MAX
     if e.op in (Op.ADD, Op.SUB, Op.MIN, Op.MAX) and e.type != BOOL:
         return Op.ADD if e.op is Op.SUB else e.op
     return None
@@ -77,11 +82,16 @@ def _term(e: Expr, own: Expr, op: Op) -> Expr | None:
         return None if a is None or b is None else select(e.args[0], a, b)
     if _operator_in(e) is not op:
         return None
+    if e.op is Op.WRAP:  # A fold's own sum wraps.
+        term = _term(e.args[0], own, op)
+        return None if term is None else wrapped(term)
     leaves = list(e.args[-2:]) if e.op in (Op.SELECT, Op.SUB) else operands(op, e)
     inside = [i for i, leaf in enumerate(leaves) if leaf.mask & STATE]
     if len(inside) != 1 or (e.op is Op.SUB and inside != [0]):
         return None
     term = _term(leaves.pop(inside[0]), own, op)
+    if e.op is Op.SELECT and e.type.is_float:  # A comparison skips a NaN.
+        leaves = [select(apply(Op.IS_NAN, v), identity(op, v.type), v) for v in leaves]
     for leaf in leaves:
         term = None if term is None else apply(Op.SUB if e.op is Op.SUB else op, term, leaf)
     return term
@@ -99,7 +109,8 @@ def _as_fold(f: Func, k: int) -> Func | None:
         return fold(f.name, op, f.domain, [write], f.values[k])
     if _inverse(f) is not None:  # Each place is written once, so there is nothing to add up.
         return None
-    return define(f.name, f.rank, f.values[k] + fold(f.name, op, f.domain, [write]).here)
+    found = fold(f.name, op, f.domain, [write]).here
+    return define(f.name, f.rank, found if f.values[k].equals(0) else wrapped(f.values[k] + found))
 
 
 def _inverse(f: Func) -> dict[Expr, Expr] | None:

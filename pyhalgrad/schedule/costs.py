@@ -13,9 +13,11 @@ from ..ir.walk import is_gather, nodes
 
 STORE = 4  # to a tile's own storage
 _VECTOR_OPS = {
-    Op.DIV: 5, Op.MOD: 8, Op.SQRT: 6, Op.EXP: 15, Op.LOG: 22, Op.POW: 50, Op.ERF: 30,
+    Op.DIV: 5, Op.MOD: 8, Op.SQRT: 6, Op.EXP: 18, Op.LOG: 24, Op.POW: 80, Op.ERF: 30,
     Op.SIN: 60, Op.COS: 60, Op.TAN: 70, Op.ATAN: 30, Op.ATAN2: 35, Op.ASIN: 45, Op.ACOS: 45,
     Op.SINH: 35, Op.COSH: 25, Op.TANH: 35, Op.ASINH: 45, Op.ACOSH: 60, Op.ATANH: 40,
+    Op.EXP2: 18, Op.EXPM1: 30, Op.LOG2: 45, Op.LOG10: 45, Op.LOG1P: 35, Op.CBRT: 75, Op.HYPOT: 25,
+    Op.FMOD: 100, Op.ROUNDED: 0, Op.WRAP: 0,
 }  # fmt: skip
 _LIBRARY_CALL = 40  # for each lane of a float64 function
 _PLANES = 8

@@ -44,6 +44,14 @@ class Product(NamedTuple):
     is_scrubbed: bool = False  # it is 0 where the vector is, even if the weight is NaN
 
 
+def as_written(e: Expr, lane: Expr) -> Product:
+    """`e` as a product, if it is one without any regrouping."""
+    for vector, weight in (e.args, e.args[::-1]) if e.op is Op.MUL else ():
+        if not weight.mask & lane.mask:
+            return Product(vector, weight)
+    return Product(e, const(1, e.type))
+
+
 @lru_cache(maxsize=1024)
 def scaled(e: Expr, lane: Expr, depth: int = _OPENED) -> Product:
     """`e` as a product. The corners of an interpolation then share one vector to transpose."""

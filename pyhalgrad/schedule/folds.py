@@ -123,7 +123,7 @@ def merge_sums(outputs: Sequence[Func]) -> list[Func]:
 
     def on_func(old: Func, f: Func) -> Func:
         uses[f] = uses[old]
-        if f.kind is not Kind.MAP:
+        if f.kind is not Kind.MAP or not f.is_adjoint:
             return f
         groups: dict[object, list[Expr]] = {}
         for i, term in enumerate(operands(Op.ADD, f.values[0])):
@@ -162,7 +162,7 @@ def split_sums(outputs: Sequence[Func]) -> list[Func]:
 
     def on_func(old: Func, f: Func) -> Func:
         is_sum = f.kind is Kind.FOLD and f.attr is Op.ADD and not f.scatters and len(f.writes) == 1
-        if not is_sum or not any(map(is_long, f.domain)):
+        if not (is_sum and f.is_adjoint and any(map(is_long, f.domain))):
             return f
         rounds: list[tuple[set[Func], list[Expr]]] = []
         for term in operands(Op.ADD, old.writes[0].values[0]):

@@ -4,11 +4,10 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from ..ir.bounds import hull
-from ..ir.expr import ONE, VARYING, ZERO, Expr
+from ..ir.expr import ONE, ZERO, Expr
 from ..ir.func import Box, Func, Kind, array, box_of, extent
 from ..ir.nominal import nominal_volume
-from ..ir.types import F64, Op, Type
-from ..ir.walk import nodes
+from ..ir.types import Op, Type
 from .costs import Machine
 from .edges import folds_in_place
 from .epilogues import hold_sums
@@ -23,11 +22,7 @@ from .vectors import block_of, vector_shape
 
 
 def lower(
-    kernels: Sequence[Kernel],
-    tasks: Mapping[Func, Expr],
-    machine: Machine,
-    inputs: int,
-    strict: bool,
+    kernels: Sequence[Kernel], tasks: Mapping[Func, Expr], machine: Machine, inputs: int
 ) -> tuple[list[Step], list[Buffer]]:
     bodies = {kernel: [_body(s, machine) for s in kernel.stages] for kernel in kernels}
     for kernel in () if machine.gpu else kernels:
@@ -48,7 +43,7 @@ def lower(
         if f.kind is Kind.INPUT:
             buffer = Buffer(f.name, f.type, box, f.attr, tuple(map(extent, f.domain)))
             storage.add(f, 0, buffer, range(f.rank), 0)
-    steps = [_step(kernel, bodies[kernel], storage, tasks, machine, strict) for kernel in kernels]
+    steps = [_step(kernel, bodies[kernel], storage, tasks, machine) for kernel in kernels]
     return steps, storage.buffers
 
 
@@ -86,7 +81,6 @@ def _step(
     storage: Storage,
     tasks: Mapping[Func, Expr],
     machine: Machine,
-    strict: bool,
 ) -> Step:
     sinks = [body for body in bodies if body.stage.is_sink]
     tile = kernel.extents if machine.gpu else choose_tile(kernel, machine)
@@ -130,14 +124,8 @@ def _step(
         lead.whole[v.attr] if v.op is Op.VAR else lead.lead.domain[v.attr] for v in lead.axes or ()
     ]
     work = sum(s.work for s in kernel.stages) * math.prod(kernel.counts) / nominal_volume(ranges)
-    everything = nodes(e for body in bodies for f in body.funcs for e in f.exprs)
-    # Fast maths would fold a test for NaN away, and float64 is asked for where accuracy counts.
-    strict |= any(e.op in (Op.IS_NAN, Op.IS_FINITE) for e in everything)
-    strict |= any(
-        e.type == F64 and e.op in (Op.MUL, Op.DIV) and e.mask & VARYING for e in everything
-    )
     params = tuple(p.type for p in anonymous.params)
-    code = Code(params, tuple(inputs), tuple(nests.values()), strict, machine.lanes)
+    code = Code(params, tuple(inputs), tuple(nests.values()), machine.lanes)
     names = [", ".join(f.name for f in body.funcs) for body in bodies]
     return Step(
         code, names, kernel.phase, counts, kernel.tasks, volume(ranges) * work,

@@ -47,7 +47,7 @@ def storage_order(stage: Stage) -> tuple[int, ...]:
 
 
 class Anonymiser:
-    """Replaces Funcs by numbered arrays, and uniform integers by numbered parameters."""
+    """Replaces Funcs by numbered arrays, and uniform values by numbered parameters."""
 
     def __init__(self, kernel: Kernel, bodies: Sequence[Body], storage: Storage) -> None:
         self.kernel, self.storage = kernel, storage
@@ -75,7 +75,8 @@ class Anonymiser:
         return self.done[root]
 
     def _is_param(self, e: Expr) -> bool:
-        return not e.mask & (VARYING | MEMORY) and (not e.type.is_float or e.op is Op.READ)
+        """The driver works out all that it can, so that a size and a kernel see the same bits."""
+        return not e.mask & (VARYING | MEMORY)
 
     def _operands(self, e: Expr) -> Sequence[Expr]:
         if self._is_param(e):

@@ -74,7 +74,6 @@ class Code(NamedTuple):
     params: tuple[Type, ...]
     inputs: tuple[Input, ...]
     nests: tuple[Nest, ...]
-    strict: bool
     lanes: int  # float32 values in one of the machine's vectors
 
 

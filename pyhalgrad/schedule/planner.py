@@ -6,16 +6,19 @@ from typing import NamedTuple
 
 from ..ir.expr import Expr, const, var
 from ..ir.func import Box, Func, define
+from ..ir.integers import widen_comparisons
 from ..ir.program import Output, Program, without_annotations
 from ..ir.types import Op
 from ..ir.verify import verify
 from .costs import Machine
+from .decisions import round_decisions
 from .folds import merge_sums, prepare_folds, split_sums, sum_windows_first
 from .gathers import pack_gathers
 from .gpu_folds import prepare_gpu_folds
 from .lower import lower
 from .place import place
 from .plan import Plan
+from .remainders import expand_remainders
 from .scatters import pack_scatters, prepare_scatters
 from .share import clamp_gathers, deinterleave_inputs, inline_trivial, share_work
 from .sizes import split_off_sizes
@@ -36,7 +39,7 @@ def make_plan(programs: Sequence[Program], machine: Machine) -> Plan:
     program, prelude, kernels, tasks, cost = min(
         (_placed(program, machine) for program in programs), key=lambda placed: placed.cost
     )
-    steps, buffers = lower(kernels, tasks, machine, program.inputs, program.strict)
+    steps, buffers = lower(kernels, tasks, machine, program.inputs)
     requirements = [r for r in dict.fromkeys(program.requirements) if not r.condition.equals(1)]
     plan = Plan(steps, buffers, requirements, cost)
     if prelude:
@@ -47,6 +50,7 @@ def make_plan(programs: Sequence[Program], machine: Machine) -> Plan:
 
 def _placed(program: Program, machine: Machine) -> _Placed:
     program = program.transform(without_annotations()).transform(inline_trivial())
+    program = program.transform(widen_comparisons())
     verify(output.func for output in program.outputs)
     program, prelude = split_off_sizes(program, machine)
     results = [_spelled_out(i, output) for i, output in enumerate(program.outputs)]
@@ -65,6 +69,7 @@ def _placed(program: Program, machine: Machine) -> _Placed:
     parts = _tidied(share_work(parts, machine.lanes))
     parts = clamp_gathers(boxed())
     parts = parts if machine.gpu else deinterleave_inputs(boxed())
+    parts = round_decisions(expand_remainders(parts))
     parts, tasks = (prepare_gpu_folds(boxed()), {}) if machine.gpu else prepare_folds(boxed())
     remaining = iter(parts)
     results = [r._replace(parts=tuple(next(remaining) for _ in r.parts)) for r in results]

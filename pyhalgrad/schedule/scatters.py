@@ -19,7 +19,7 @@ from ..ir.walk import (
     substitution,
 )
 from .costs import arithmetic
-from .factors import across, linear_steps, scaled
+from .factors import across, as_written, linear_steps, scaled
 from .margins import margins
 from .packs import PACK, looked_up, packed
 from .sizes import demand
@@ -132,7 +132,7 @@ def _with_plain_writes(f: Func, box: Sequence[Range], lanes: int) -> Func:
     def value(e: Expr) -> Expr:
         if lane is None or not e.type.is_float:
             return stored(e, "value")
-        vector, weight, is_scrubbed = scaled(e, lane)
+        vector, weight, is_scrubbed = (scaled if f.is_adjoint else as_written)(e, lane)
         vector, weight = stored(vector, "value"), stored(weight, "value")
         return apply(Op.SCRUB, vector, vector * weight) if is_scrubbed else vector * weight
 

@@ -9,7 +9,7 @@ from ..ir.func import PINNED, Box, Func, Kind, Write, define, state
 from ..ir.indexing import is_affine, is_view, unwrapped
 from ..ir.nominal import is_long, nominal_volume
 from ..ir.simplify import clamp, rebuild
-from ..ir.types import BOOL, Op
+from ..ir.types import BOOL, I32, Op
 from ..ir.walk import (
     Rewriter,
     Transformer,
@@ -27,7 +27,7 @@ from .costs import operation
 from .packs import is_pack
 from .sizes import DriverIntervals, demand
 
-_UNBOUNDED = {Op.CAST, Op.AND, Op.OR, Op.XOR, Op.SHIFT_LEFT, Op.SHIFT_RIGHT}
+_UNBOUNDED = {Op.CAST, Op.WRAP, Op.AND, Op.OR, Op.XOR, Op.SHIFT_LEFT, Op.SHIFT_RIGHT}
 _WORTH_SHARING = 8
 _WORTH_HOISTING = 12
 _WORTH_A_VECTOR = 3
@@ -67,8 +67,14 @@ def _is_linear(index: Expr) -> bool:
 
 
 def _with_clamps(f: Func, bounds: Intervals, done: Mapping[Func, Func]) -> Func:
+    def held(e: Expr, _: tuple[Expr, ...]) -> Expr | None:
+        """A tile's box follows from the bounds of an offset such as `shift[0]`."""
+        is_offset = e.type == I32 and e.is_uniform and e.op in (Op.CAST, Op.READ)
+        low, high = bounds(e) if is_offset else (None, None)
+        return None if low is None or high is None else clamp(e, low, high)
+
     def safe(old: Expr, new: Expr) -> Expr:
-        parts = as_clamp(old)
+        parts, new = as_clamp(old), Rewriter(held, MEMORY)(new)
         if not (old.mask & MEMORY or _defeats_halide(old)) or (parts and None not in parts):
             return new
         return clamp(new, *map(relink, bounds.bounded(old)))

@@ -7,6 +7,7 @@ from ..ir import bounds
 from ..ir.expr import MEMORY, VARYING, Expr
 from ..ir.func import Box, Func, box_of, define, scalar
 from ..ir.program import Output, Program
+from ..ir.simplify import apply
 from ..ir.types import Op
 from ..ir.walk import Transformer, funcs, postorder
 from .costs import Machine
@@ -52,7 +53,11 @@ def split_off_sizes(program: Program, machine: Machine) -> tuple[Program, Progra
     main = program.transform(
         Transformer(on_expr=lambda e, _: computed[e][()] if e in computed else None)
     )
-    outputs = tuple(Output(define(read.func.name, 0, read), ()) for read in reads)
+    # These decide places, so they must have the bits that any other program would give them.
+    exact = (apply(Op.ROUNDED, read) if read.type.is_float else read for read in reads)
+    outputs = tuple(
+        Output(define(f.name, 0, e), ()) for f, e in zip(computed.values(), exact, strict=True)
+    )
     known = [
         r
         for r in program.requirements

@@ -12,6 +12,7 @@ from functools import cache
 
 from ..ir.expr import ZERO, Expr, const, rvar, var
 from ..ir.func import Box, Func, Kind, Write, define, extent, state
+from ..ir.integers import wrapped
 from ..ir.simplify import apply, mux
 from ..ir.types import Op
 from ..ir.walk import Rewriter, funcs, reads_of, substitution
@@ -98,6 +99,10 @@ def _part(f: Func, fixed: Fixed) -> Func:
     return new.replace(name=name, rank=len(kept), writes=writes)
 
 
+def _joined(f: Func, a: Expr, b: Expr) -> Expr:
+    return wrapped(apply(f.attr, a, b))
+
+
 def _unrolled(f: Func) -> Func:
     if f.kind is not Kind.FOLD:
         return f
@@ -115,8 +120,8 @@ def _unrolled(f: Func) -> Func:
         change = substitution(mapping | {rvar(d): rvar(new) for new, d in enumerate(kept)})
         for write in f.writes:
             index, value = tuple(map(change, write.index)), change(write.values[0])
-            values[index] = apply(f.attr, values[index], value) if index in values else value
+            values[index] = _joined(f, values[index], value) if index in values else value
     if not kept and not f.scatters:
-        return define(f.name, f.rank, apply(f.attr, f.values[0], *values.values()))
+        return define(f.name, f.rank, _joined(f, f.values[0], *values.values()))
     writes = tuple(Write(index, (value,)) for index, value in values.items())
     return f.replace(domain=tuple(f.domain[d] for d in kept), writes=writes)

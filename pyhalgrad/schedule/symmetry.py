@@ -30,7 +30,7 @@ def _unsigned(e: Expr, depth: int = 8) -> Expr:
         return apply(Op.SUB, *sorted(e.args, key=lambda n: n.digest))
     if e.op is Op.NEG:
         return _unsigned(e.args[0], depth - 1)
-    if e.op in (Op.MUL, Op.DIV, Op.CAST):
+    if e.op in (Op.MUL, Op.DIV, Op.CAST, Op.ROUNDED):
         return rebuild(e, tuple(_unsigned(arg, depth - 1) for arg in e.args))
     return e
 
@@ -106,7 +106,7 @@ def _merge(first: Stage, second: Stage) -> bool:
     loops = {
         (s.lead.domain, s.lead.attr, s.lead.type, *map(is_long, s.whole)) for s in (first, second)
     }
-    if len(loops) > 1 or not first.is_like(second):
+    if len(loops) > 1 or not first.is_like(second) or not all(f.is_adjoint for f in second.funcs):
         return False
     if second in _needing(first) or first in _needing(second):
         return False

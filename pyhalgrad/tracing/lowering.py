@@ -40,7 +40,6 @@ class Lowering:
     structure: Structure
     scalars_forward: bool = False  # scalars' gradients are taken in forward mode
     has_choice: bool = False  # whether that would change anything
-    strict: bool = False
     at: int = 0  # the step being lowered
     sizes: list[tuple[int, int]] = field(default_factory=list)  # the step and axis that give each
     requirements: list[Requirement] = field(default_factory=list)
@@ -74,7 +73,7 @@ class Lowering:
             Output(values[step], tuple(self.extents(step)), int(i >= self.structure.first_later))
             for i, step in enumerate(self.structure.outputs)
         )
-        return Program(inputs, outputs, tuple(self.requirements), self.strict)
+        return Program(inputs, outputs, tuple(self.requirements))
 
     def _leaf(self, step: Step, slot: int) -> Func:
         name = f"input_{slot}"

@@ -1,7 +1,7 @@
 """A Halide pipeline as IR with blanks for its inputs and sizes, and the node that fills them in."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from hashlib import blake2b
 from typing import NamedTuple
 
@@ -14,8 +14,9 @@ from ..ir.bounds import demand
 from ..ir.chains import outline_chains
 from ..ir.common import outline_common
 from ..ir.expr import FALSE, ONE, ZERO, Expr, size, var, variables
-from ..ir.func import Func, Kind, array, box_of, define, scalar
+from ..ir.func import Box, Func, Kind, array, box_of, define, scalar
 from ..ir.indexing import bound_gathers, bound_selects, outline_clamps
+from ..ir.integers import overflow_requirements
 from ..ir.program import Output, Program, Requirement, without_annotations
 from ..ir.simplify import cast, within
 from ..ir.types import F32, F64
@@ -37,8 +38,7 @@ class Template:
             f.digest for f in (*self.inputs, *(output.func for output in self.program.outputs))
         ]
         digests += [r.condition.digest for r in self.program.requirements]
-        header = f"{names} {self.program.strict}".encode()
-        self.fingerprint = blake2b(b"".join([header, *digests]), digest_size=16).hexdigest()
+        self.fingerprint = blake2b(b"".join([names.encode(), *digests]), digest_size=16).hexdigest()
 
     def __repr__(self) -> str:
         return self.fingerprint
@@ -77,17 +77,23 @@ class Template:
             for parts, e in zip(pipeline.outputs, extents, strict=True)
             for f in parts
         ]
-        program = Program(0, tuple(outputs), tuple(pipeline.requirements), pipeline.strict)
+        program = Program(0, tuple(outputs), tuple(pipeline.requirements))
         for step in (recognise_approximations, bound_selects, bound_gathers):
             program = program.transform(step())
-        requirements = (*program.requirements, *_reads_stay_inside(source.name, program))
-        program = Program(0, program.outputs, requirements, program.strict)
+        plain = program.transform(without_annotations()).outputs
+        boxes = demand(((o.func, box_of(o.extents)) for o in plain), slack=False)
+        requirements = (
+            *program.requirements,
+            *overflow_requirements(boxes),
+            *_reads_stay_inside(source.name, boxes),
+        )
+        program = Program(0, program.outputs, requirements)
         if relax:
             relaxed = retype.relax([output.func for output in program.outputs])
             program = program.transform(relaxed)
             self.inputs = [relaxed.func(f) for f in self.inputs]
             real = (o._replace(func=_as_float(o.func)) for o in program.outputs)
-            program = Program(0, tuple(real), program.requirements, program.strict)
+            program = Program(0, tuple(real), program.requirements)
         program = program.transform(classify_updates()).transform(outline_clamps())
         program = program.transform(outline_common(o.func for o in program.outputs))
         self.program = program.transform(outline_chains(o.func for o in program.outputs))
@@ -97,9 +103,7 @@ def _as_float(f: Func) -> Func:
     return define(f.name, f.rank, cast(F32, f.here)) if f.type.kind in "iu" else f
 
 
-def _reads_stay_inside(operator: str, program: Program) -> list[Requirement]:
-    outputs = program.transform(without_annotations()).outputs
-    boxes = demand(((output.func, box_of(output.extents)) for output in outputs), slack=False)
+def _reads_stay_inside(operator: str, boxes: Mapping[Func, Box]) -> list[Requirement]:
     requirements = []
     for f, box in boxes.items():
         is_unread = FALSE
@@ -184,7 +188,6 @@ def apply_template(lowering: Lowering, step: Step, *given: Func) -> list[Func]:
             limits = (value * 0 + limit for limit in (low, high))
             lowering.requirements.append(Requirement(within(value, *limits), parts, (value,)))
     lowering.requirements += program.requirements
-    lowering.strict |= program.strict
     results = []
     for f, layout in zip(
         batch([o.func for o in program.outputs], batched), use.outputs, strict=True
