@@ -15,22 +15,20 @@ from ..runtime import buffers
 from ..tracing.values import FLOAT32
 from . import xla
 from .addresses import common_device
-from .program import Program, Shape, Storage
+from .program import ARRAY_DTYPES, Program, Shape, Storage
 
 NOUN = "a JAX array"
 
 Numbers = tuple[float, ...]
 
 _HALVES = (np.dtype(jnp.float16), np.dtype(jnp.bfloat16))
+_COMPUTED_IN = {t: t for t in ARRAY_DTYPES} | dict.fromkeys(_HALVES, FLOAT32)
 _primitive = Primitive("pyhalgrad")
 _primitive.multiple_results = True
 
 
 def describe(value: Any, name: str) -> tuple[Shape, np.dtype | None]:
-    # Neither a random key's type nor an 8-bit float is one of NumPy's own.
-    is_numpys = isinstance(value.dtype, np.dtype) and value.dtype.type.__module__ == "numpy"
-    dtype = value.dtype if is_numpys else None
-    return tuple(value.shape), FLOAT32 if value.dtype in _HALVES else dtype
+    return tuple(value.shape), _COMPUTED_IN.get(value.dtype)
 
 
 def copied(array: jax.Array) -> jax.Array:
@@ -115,7 +113,8 @@ def _run_now(*arrays: Any, program: Program, numbers: Numbers) -> Sequence[jax.A
 
 def _on_the_host(x: Any) -> np.ndarray:
     """JAX's transforms pass on Python's floats and NumPy's float64 as they came, typed float32."""
-    return np.asarray(x) if isinstance(x, jax.Array) else np.asarray(x, jax.typeof(x).dtype)
+    is_unconverted = isinstance(x, (float, int, np.ndarray, np.generic))
+    return np.asarray(x, jax.typeof(x).dtype) if is_unconverted else np.asarray(x)
 
 
 def _jvp(

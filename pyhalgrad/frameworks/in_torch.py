@@ -12,12 +12,11 @@ from ..runtime import buffers
 from ..tracing.graph import UNREAD, Call, Resume, filled
 from ..tracing.values import FLOAT32, OWN_DATA
 from .addresses import CudaCall, common_device
-from .program import ArrayType, Program, Shape, Storage, inverse
+from .program import ARRAY_DTYPES, ArrayType, Program, Shape, Storage, inverse
 
 NOUN = "a PyTorch tensor"
 
-_NAMES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64"
-TORCH_TYPES = {np.dtype(name): getattr(torch, name) for name in _NAMES.split()}
+TORCH_TYPES = {dtype: getattr(torch, dtype.name) for dtype in ARRAY_DTYPES}
 _HALVES = (torch.float16, torch.bfloat16)
 _TOO_WIDE_FOR_A_DOUBLE = (torch.int64, torch.uint64)  # which is how a value is passed
 _NUMPY_TYPES = {b: a for a, b in TORCH_TYPES.items()}
@@ -173,7 +172,7 @@ def _launch(
 
 
 def _type_of(x: Tensor) -> ArrayType:
-    return tuple(x.shape), _NUMPY_TYPES[x.dtype] if x.dtype in _NUMPY_TYPES else str(x.dtype)
+    return x.shape, _NUMPY_TYPES.get(x.dtype, "of another type")
 
 
 def _check_devices(call: CudaCall, program: Program, tensors: Sequence[Tensor | None]) -> None:

@@ -23,6 +23,9 @@ from ..tracing.lowering import Lowering
 from ..tracing.values import Traced, leaf
 
 _REMEMBERED = 256
+# What a kernel can read, in the order in which XLA numbers them.
+_NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64"
+ARRAY_DTYPES = [np.dtype(name) for name in _NAMES.split()]
 
 Shape = tuple[int, ...]
 ArrayType = tuple[Shape, Any]  # a shape and a dtype
@@ -235,8 +238,8 @@ class Program:
 
 def mismatch(name: str, found: ArrayType, wanted: ArrayType) -> Exception:
     return (TypeError if found[0] == wanted[0] else ValueError)(
-        f"{name} is {found[1]} with shape {found[0]}, but this call was traced for {wanted[1]} "
-        f"with shape {wanted[0]}. Call the operator again on the arrays as they are now."
+        f"{name} is {found[1]} with shape {tuple(found[0])}, but this call was traced for "
+        f"{wanted[1]} with shape {wanted[0]}. Call the operator again on the arrays as they are."
     )
 
 

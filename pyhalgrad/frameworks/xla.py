@@ -16,20 +16,18 @@ from functools import cache, lru_cache, partial
 from typing import Any
 
 import jax
-import numpy as np
 
 from ..runtime import cuda, interrupts
 from ..runtime.executable import HOST
 from .addresses import Kernel, Queue, kernel_for
-from .program import ArrayType, Program, mismatch, published
+from .program import ARRAY_DTYPES, ArrayType, Program, mismatch, published
 
 _TARGET = "pyhalgrad"
 _METADATA_EXTENSION = 1
 _ERROR_CODES = {ValueError: 3, TypeError: 3, MemoryError: 8}  # invalid argument; resource exhausted
 _INTERNAL_ERROR = 13
 _LARGE_RESULT = 4 << 20  # bytes, from which NumPy too asks for huge pages
-_TYPE_NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64"
-_TYPES = dict(enumerate(map(np.dtype, _TYPE_NAMES.split()), 1))  # by XLA_FFI_DataType
+_TYPES = dict(enumerate(ARRAY_DTYPES, 1))  # by XLA_FFI_DataType
 _libc = ctypes.CDLL(None)
 
 
@@ -113,7 +111,7 @@ def _use_huge_pages(address: int, size: int) -> None:
 
 
 def _type_of(buffer: Any) -> ArrayType:
-    return tuple(buffer.extents[: buffer.rank]), _TYPES.get(buffer.dtype, "another type")
+    return tuple(buffer.extents[: buffer.rank]), _TYPES.get(buffer.dtype, "of another type")
 
 
 def _execute(frame: Any, platform: str) -> None:
