@@ -24,7 +24,8 @@ from suite.problem import OPERATORS
 import pyhalgrad as phg
 from pyhalgrad import filters
 
-sys.path[:0] = [str(Path(__file__).parents[1] / folder) for folder in ("tests", ".")]
+sys.path.insert(0, str(Path(__file__).parent.parent))
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 import operators_in_torch
 from operator_cases import CASES, from_torch, to_torch
 

@@ -1,7 +1,12 @@
-"""The disk cache: races, kills, changes that it must notice, and its size bound."""
+"""The disk cache: races, kills, bad folders, changes that it must notice, and its size bound."""
 
+import ctypes
+import errno
 import os
+import shutil
 import signal
+import tempfile
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -12,7 +17,7 @@ from processes import output_of, run, start
 import pyhalgrad as phg
 from pyhalgrad.backend.compile import CompileError
 from pyhalgrad.backend.generators import load_generators
-from pyhalgrad.runtime import cache, programs
+from pyhalgrad.runtime import cache, children, folders, programs
 from pyhalgrad.target import host_targets
 from pyhalgrad.tracing.graph import executable_for
 
@@ -39,6 +44,16 @@ def folder(tmp_path, monkeypatch):
     return path
 
 
+@pytest.fixture(autouse=True)
+def temporary(tmp_path, monkeypatch):
+    """The system's temporary folder, in which nothing may be left."""
+    (path := tmp_path / "temporary").mkdir()
+    monkeypatch.setenv("TMPDIR", str(path))
+    monkeypatch.setattr(tempfile, "tempdir", str(path))
+    yield path
+    assert not list(path.glob("*"))
+
+
 def libraries(folder):
     return sorted(folder.glob("*.so"))
 
@@ -56,7 +71,7 @@ def test_racing_processes_agree_and_a_later_one_needs_no_toolchain(folder):
     assert run(GRADIENT, CC="no-such-compiler") == "12.0"
 
 
-def test_a_process_killed_while_writing_leaves_nothing_that_is_used(folder):
+def test_a_process_killed_while_writing_leaves_nothing_once_another_compiles(folder, temporary):
     victim = start(f"""
         import os, signal
 
@@ -71,10 +86,126 @@ def test_a_process_killed_while_writing_leaves_nothing_that_is_used(folder):
     victim.communicate()
     assert victim.returncode == -signal.SIGKILL
     assert not libraries(folder)
-    [abandoned] = folder.glob("phg_work_*")
-    os.utime(abandoned, (0, 0))
+    [partial], [work] = folder.glob("phg_work_*"), temporary.iterdir()
     assert cube_slope() == 12
-    assert not abandoned.exists()
+    assert not partial.exists() and not work.exists()
+
+
+def test_work_folders_in_use_stay_and_another_machines_go_after_a_day(folder):
+    recent, old = (folder / f"phg_work_elsewhere_{name}" for name in "ab")
+    recent.mkdir(parents=True)
+    old.mkdir()
+    os.utime(old, (0, 0))
+    with folders.work_folder(folder) as in_use:
+        run(GRADIENT)
+        assert set(folder.glob("phg_work_*")) == {recent, in_use}
+
+
+@pytest.mark.parametrize(
+    ("owner", "step"), [(children, "ask_workers"), (children, "run"), (os, "fsync"), (os, "utime")]
+)
+def test_the_cache_may_be_deleted_at_any_step(folder, monkeypatch, owner, step):
+    original = getattr(owner, step)
+
+    def delete_first(*args):
+        shutil.rmtree(folder, ignore_errors=True)
+        return original(*args)
+
+    monkeypatch.setattr(owner, step, delete_first)
+    assert cube_slope() == 12
+
+
+def failing(number):
+    return mock.Mock(side_effect=OSError(number, os.strerror(number)))
+
+
+def test_a_cache_that_cannot_be_made_is_reported_once_and_done_without(folder):
+    folder.write_text("a file")
+    process = start(f"{GRADIENT}; print(phg.grad(np.sin)(0.0))")
+    output, errors = process.communicate()
+    assert output.split() == ["12.0", "1.0"]
+    assert errors.count("PYHALGRAD_CACHE_DIR") == 1
+
+
+def test_a_full_cache_keeps_no_partial_file(folder, monkeypatch):
+    monkeypatch.setattr(os, "fsync", failing(errno.ENOSPC))
+    assert cube_slope() == 12
+    assert not list(folder.iterdir())
+
+
+def test_a_read_only_cache_still_serves(folder, monkeypatch):
+    assert cube_slope() == 12
+    monkeypatch.setenv("CC", "no-such-compiler")
+    for name in ("utime", "mkdir"):
+        monkeypatch.setattr(os, name, failing(errno.EROFS))
+    assert cube_slope() == 12
+
+
+def test_a_user_with_no_home_can_compile(folder, monkeypatch, tmp_path):
+    for name in ("PYHALGRAD_CACHE_DIR", "XDG_CACHE_HOME", "HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", mock.Mock(side_effect=KeyError))
+    monkeypatch.chdir(tmp_path)
+    assert cube_slope() == 12
+
+
+def test_without_a_temporary_folder_the_cache_is_one(folder, temporary, monkeypatch):
+    temporary.rmdir()
+    assert cube_slope() == 12
+    monkeypatch.setenv("PYHALGRAD_CACHE_DIR", os.devnull)
+    with pytest.raises(CompileError, match="PYHALGRAD_CACHE_DIR or TMPDIR"):
+        cube_slope()
+
+
+def test_a_cache_mounted_noexec_is_loaded_through_a_copy(folder, tmp_path, monkeypatch):
+    load, noexec = ctypes.CDLL, folder
+
+    def refusing(path):
+        if Path(path).is_relative_to(noexec):
+            raise OSError(f"{path}: failed to map segment from shared object")
+        return load(path)
+
+    monkeypatch.setattr(ctypes, "CDLL", refusing)
+    assert cube_slope() == 12
+    with mock.patch.dict(os.environ, CC="no-such-compiler"):
+        assert cube_slope() == 12
+    noexec = tmp_path
+    with pytest.raises(CompileError, match=r"noexec.*PYHALGRAD_CACHE_DIR"):
+        cube_slope()
+
+
+def test_the_published_library_is_the_one_loaded_and_is_never_replaced(folder, tmp_path):
+    """NFS cannot remove a folder whose file is loaded, nor keep a replaced file for others."""
+    assert cube_slope() == 12
+    [library] = libraries(folder)
+    (tmp_path / library.name).write_bytes(b"a racing process's build")
+    cache.publish(tmp_path / library.name)
+    assert f"{library}\n" in Path("/proc/self/maps").read_text()
+
+
+def test_a_tilde_is_the_home_folder(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("PYHALGRAD_CACHE_DIR", "~/x")
+    assert cube_slope() == 12
+    assert libraries(tmp_path / "x")
+
+
+@pytest.mark.parametrize("text", ["1GB", "-1", "nan"])
+def test_a_bad_bound_is_named_and_drops_nothing(folder, monkeypatch, text):
+    folder.mkdir()
+    (folder / "phg_kept.so").write_text("kept")
+    monkeypatch.setenv("PYHALGRAD_CACHE_MB", text)
+    with pytest.raises(ValueError, match=f"PYHALGRAD_CACHE_MB.*{text}"):
+        cube_slope()
+    assert libraries(folder)
+
+
+@pytest.mark.parametrize(
+    ("script", "message"), [("echo oops", "stopped.*oops"), ("kill -9 $$", "killed.*memory")]
+)
+def test_a_worker_that_dies_is_a_compile_error(script, message):
+    with pytest.raises(CompileError, match=message):
+        children.ask_workers(["sh", "-c", script], {}, ["a request" * 20_000] * 3, 3)
 
 
 def test_damaged_files_are_compiled_again(folder):

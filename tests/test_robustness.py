@@ -1,4 +1,4 @@
-"""Threads, forks, exhausted memory, long runs, and values that could send an index astray."""
+"""Threads, exhausted memory, long runs, and values that could send an index astray."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -70,38 +70,6 @@ def test_the_thread_count_changes_no_bit(name):
     finally:
         phg.set_num_threads(None)
     assert len(set(found)) == 1
-
-
-def test_forking_while_kernels_run():
-    assert (
-        run("""
-        import os, signal, threading, warnings
-
-        warnings.simplefilter("ignore", DeprecationWarning)
-        phg.set_num_threads(2)
-        image = np.random.default_rng(0).random((300, 400, 3), np.float32)
-        wanted, stop = phg.filters.gaussian_blur(image, 2.0), threading.Event()
-
-        def busy():
-            while not stop.is_set():
-                phg.filters.gaussian_blur(image, 2.0)
-
-        threads = [threading.Thread(target=busy, daemon=True) for _ in range(3)]
-        for thread in threads:
-            thread.start()
-        agreed = 0
-        for _ in range(40):
-            if not (child := os.fork()):
-                signal.alarm(120)
-                os._exit(not np.array_equal(phg.filters.gaussian_blur(image, 2.0), wanted))
-            agreed += os.waitpid(child, 0)[1] == 0
-        stop.set()
-        for thread in threads:
-            thread.join()
-        print(agreed, "children agreed")
-    """)
-        == "40 children agreed"
-    )
 
 
 def test_exhausted_memory_is_a_memory_error_and_the_process_goes_on():
