@@ -128,6 +128,15 @@ class _Reading(NamedTuple):
         channels = sides.pop(channel_axis)
         return cls(sides[1], sides[0], channels)
 
+    @property
+    def is_large(self) -> bool:
+        return min(self.width, self.height) > LONGEST_TABLE >= self.channels
+
+    @property
+    def has_long_sides(self) -> bool:
+        """Whether neither its width nor its height could be a count of channels."""
+        return min(self.width, self.height) > CHANNELS
+
     def likeness(self, main: "_Reading") -> int:
         """How much its third dimension looks like channels, in a call whose image is `main`."""
         return 2 if self.channels == main.channels else int(self.channels <= CHANNELS)
@@ -141,12 +150,14 @@ class _Input(NamedTuple):
 
     @property
     def prominence(self) -> tuple:
-        return self.access, self.moved.channels <= CHANNELS, self.moved.width * self.moved.height
+        moved = self.moved
+        is_shaped_so = moved.channels <= CHANNELS or moved.is_large
+        return min(self.access, Access.SAMPLED), is_shaped_so, moved.width * moved.height
 
     def is_image_alone(self) -> bool | None:
         """For the input that is most like an image. None if it may be either."""
         if self.access is Access.TABLE:
-            return False
+            return None if self.moved.channels <= CHANNELS and self.moved.has_long_sides else False
         return self.access >= Access.GRID or self.moved.channels <= CHANNELS or None
 
     def is_image_beside(self, other: "_Input") -> bool | None:
@@ -156,17 +167,18 @@ class _Input(NamedTuple):
         if fits[0] != fits[1]:
             return fits[0]
         if access is Access.TABLE:
-            return False
+            return self.is_image_alone()
         if moved[:2] == main[:2]:
             return access >= Access.GRID or moved.likeness(main) > 0 or None
-        if min(moved[:2]) > LONGEST_TABLE >= moved.channels:
+        if moved.is_large:
             return True
-        if access >= Access.SAMPLED and moved.likeness(main) > plain.likeness(main):
+        suits_better = moved.has_long_sides and moved.likeness(main) > plain.likeness(main)
+        if access >= Access.SAMPLED and suits_better:
             return True
         if access in (Access.GRID, Access.PIXELS) or moved.likeness(main):
             return None
         is_square_only_if_moved = moved.width == moved.height and plain.width != plain.height
-        return None if is_square_only_if_moved else False
+        return None if is_square_only_if_moved or min(moved[:2]) > moved.channels else False
 
 
 def _verdicts(
@@ -208,11 +220,8 @@ def images_among(
     if stated is not None:
         return {i for i in candidates if ports[i].name in stated}
     # Channels first, both readings are one. A bad axis or shape is left to `image_layout` to name.
-    if (
-        channel_axis not in (-1, -2)
-        or not candidates
-        or min(len(shapes[i]) for i in candidates) < 2
-    ):
+    fewest_axes = min((len(shapes[i]) for i in candidates), default=0)
+    if channel_axis not in (-1, -2) or fewest_axes < 2:
         return candidates
     verdicts = _verdicts(template, ports, shapes, channel_axis)
     images = [ports[i].name for i, verdict in verdicts.items() if verdict]
@@ -239,12 +248,13 @@ def _refuse_channels_last(
         is_reversed = rank == len(shape) == 4 or (rank == 3 and channel_axis is None)
         if not is_reversed or not _looks_channels_last(shape) or 0 in template.fixed_extents[i]:
             continue
+        access = accesses(template)[i]
         if stated is not None:
             is_image = name in stated
-        elif rank == 4 or accesses(template)[i] is Access.INTERLEAVED:
-            is_image = accesses(template)[i] is Access.PIXELS
-        else:
+        elif rank == 3 and access in (Access.OTHER, Access.GRID):
             is_image = bool(_verdicts(template, ports, shapes, -1)[i])
+        else:
+            is_image = access >= Access.SAMPLED
         if is_image:
             remedy = (
                 "Pass channel_axis=-1 for (H, W, C)."

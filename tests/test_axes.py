@@ -62,6 +62,7 @@ IMAGE, ARRAY, EITHER = "an image", "a parameter array", "either"
         ("coarse", (5, 6, 3), IMAGE),
         ("coarse", (3, 4, 4), EITHER),
         ("coarse", (12, 5, 6), EITHER),
+        ("coarse", (12, 4, 4), EITHER),
         ("coarse", (70, 80, 12), IMAGE),
         ("sum", (7, 5, 3), IMAGE),
         ("texture", (6, 6, 3), IMAGE),
@@ -69,13 +70,14 @@ IMAGE, ARRAY, EITHER = "an image", "a parameter array", "either"
         ("grid", (10, 12, 6), IMAGE),
         ("grid", (6, 3, 3), EITHER),
         ("table", (6, 6, 6), ARRAY),
-        ("table", (10, 12, 3), ARRAY),
+        ("table", (10, 12, 3), EITHER),
         ("kernel", (3, 5, 5), ARRAY),
         ("kernel", (3, 3, 3), EITHER),
         ("kernel", (5, 5, 3), EITHER),
         ("kernel", (5, 5, 8), EITHER),
         ("bank", (8, 5, 5), ARRAY),
         ("bank", (8, 3, 3), EITHER),
+        ("bank", (20, 30, 8), EITHER),
     ],
 )
 def test_a_second_input_is_moved_only_if_it_is_evidently_an_image(read, shape, meaning):
@@ -132,6 +134,8 @@ def test_a_photograph_without_channel_axis_is_refused(make, channels):
 def test_a_second_photograph_or_a_batch_in_four_dimensions_is_refused_too():
     with pytest.raises(ValueError, match=r"'b'.*channel_axis"):
         operator(READS["pixels"]())(PLANAR, PHOTO)
+    with pytest.raises(ValueError, match=r"'b'.*channel_axis"):
+        operator(READS["texture"]())(PLANAR, picture(12, 12, 3))
     n, stack = hl.Var("n"), hl.ImageParam(F32, 4, "stack")
     f = operator(stack[x, y, c, n] + c, [stack], (x, y, c, n))
     for channel_axis in (None, -1):
