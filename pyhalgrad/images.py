@@ -4,21 +4,19 @@ imageio does the work, with its tifffile plugin for TIFF and its Pillow plugin f
 the exception: Pillow cuts 16-bit colour to 8 bits, so PNG goes to libpng through imagecodecs.
 """
 
-import contextlib
 import io
 import logging
 import os
-import secrets
-import shutil
 import threading
 import zlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
+
+from .whole_files import replacing
 
 MAX_PIXELS = 500_000_000
 
@@ -50,6 +48,12 @@ _UPRIGHT = {
     8: (True, -1, 1),
 }
 _PILLOW_LIMIT_LOCK = threading.Lock()
+# A fork waits for it, so that the child has the lock free and Pillow's limit in place.
+os.register_at_fork(
+    before=_PILLOW_LIMIT_LOCK.acquire,
+    after_in_parent=_PILLOW_LIMIT_LOCK.release,
+    after_in_child=_PILLOW_LIMIT_LOCK.release,
+)
 
 # Both log remarks on sound files, such as every interlaced PNG. Real faults arrive as exceptions.
 for _library in ("imagecodecs", "tifffile"):
@@ -113,11 +117,18 @@ def imwrite(
 
 def image_files(folder: str | os.PathLike[str]) -> list[Path]:
     """The image files directly in a folder, sorted by name. Hidden files are left out."""
-    return sorted(
-        path
-        for path in Path(folder).iterdir()
-        if path.suffix.lower() in FORMATS and not path.name.startswith(".") and not path.is_dir()
-    )
+    return sorted(path for path in Path(folder).iterdir() if not why_skipped(path))
+
+
+def why_skipped(path: Path) -> str | None:
+    """Why an entry of a folder does not count among its images, if it does not."""
+    if path.is_dir():
+        return "it is a folder"
+    if path.name.startswith("."):
+        return "it is hidden"
+    if path.suffix.lower() not in FORMATS:
+        return "its suffix is not that of a PNG, JPEG, TIFF, WebP or BMP image"
+    return "it is not a regular file" if path.exists() and not path.is_file() else None
 
 
 def has_alpha(image: np.ndarray) -> bool:
@@ -154,26 +165,6 @@ def convert(pixels: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     np.clip(scaled, -1 if limits.min else 0, 1, out=scaled)
     scaled *= limits.max
     return np.rint(scaled, out=scaled).astype(dtype)
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` once it is complete, and vanishes otherwise."""
-    target = Path(os.path.realpath(path))
-    partial = target.with_name(f".{secrets.token_hex(8)}.partial")
-    try:
-        with open(partial, "xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        if target.is_file():
-            shutil.copymode(target, partial)
-        os.replace(partial, target)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror or str(error), str(path)) from error
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
 
 
 def read_stored(path: str | os.PathLike[str]) -> StoredImage:

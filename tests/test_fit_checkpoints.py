@@ -1,7 +1,9 @@
 """Ctrl-C, checkpoints and resuming."""
 
+import io
 import json
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -113,3 +115,84 @@ def test_a_checkpoint_that_does_not_fit_is_refused_and_left_alone(tmp_path, spoi
     with pytest.raises(ValueError, match=text):
         fit(checkpoint=path, **change)
     assert path.read_bytes() == before
+
+
+T = np.linspace(0, 1, 50)
+CURVE = 1.5 * T - 0.2 + 0.1 * T * T + 0.01 * np.sin(40 * T)
+# The fits that release 0.1.0 saved after two steps.
+STORED = {
+    "lbfgs": (T, CURVE, {}),
+    "lm": (T, CURVE, {"method": "lm"}),
+    "adam": (T, CURVE, {"method": "adam"}),
+    "sgd": (T, CURVE, {"method": "sgd"}),
+    "minibatches": (np.split(T, 2), np.split(CURVE, 2), {"method": "adam", "batch_size": 1}),
+    "clipped": (T, np.uint8(np.rint(np.clip(CURVE, 0, 1) * 255)), {}),
+}
+
+
+def stored(name):
+    return (Path(__file__).parent / "data" / "checkpoints_v1" / f"{name}.npz").read_bytes()
+
+
+def fit_curve(name, **more):
+    def curve(t, slope, offsets):
+        return slope * t + offsets[0] + offsets[1] * t * t
+
+    inputs, target, options = STORED[name]
+    return phg.fit(curve, inputs, target, {"slope": 1.0, "offsets": np.zeros(2)}, **options | more)
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_a_version_1_file_resumes_whole(tmp_path, name):
+    path = tmp_path / "fit.npz"
+    path.write_bytes(stored(name))
+    history, steps = np.load(path)["history"].tolist(), []
+    resumed = fit_curve(name, steps=40, checkpoint=path, callback=lambda i, *_: steps.append(i))
+    whole = fit_curve(name, steps=40)
+    assert steps[0] == 2 and resumed.history[:2] == history
+    assert resumed.loss == pytest.approx(whole.loss, rel=1e-6)
+    if "method" in STORED[name][2]:
+        assert resumed.history[:4] == pytest.approx(whole.history[:4], rel=1e-9)
+
+
+def test_a_file_with_flipped_bits_or_cut_short_is_refused_unless_its_content_is_whole(tmp_path):
+    path, content, random = tmp_path / "fit.npz", stored("adam"), np.random.default_rng(0)
+    path.write_bytes(content)
+    expected, refused = fit_curve("adam", steps=4, checkpoint=path), 0
+    for trial, at in enumerate(random.integers(len(content), size=600)):
+        spoilt = bytearray(content[:at] if trial % 6 == 0 else content)
+        if trial % 6:
+            spoilt[at] ^= 1 << random.integers(8)
+        path.write_bytes(spoilt)
+        try:
+            assert fit_curve("adam", steps=4, checkpoint=path).history == expected.history
+        except ValueError as error:
+            assert "fit.npz" in str(error) and path.read_bytes() == spoilt
+            refused += 1
+    assert refused > 400
+
+
+def malformed(arrays):
+    """Copies of a checkpoint's members, each with one member or one entry of its header spoilt."""
+    for key, value in arrays.items():
+        yield {k: v for k, v in arrays.items() if k != key}
+        for other in (value[None], np.full(value.shape, np.nan), "text", np.ones(value.shape, "D")):
+            yield arrays | {key: other}
+    header = json.loads(str(arrays["header"]))
+    for part in (header, header["settings"], header["numbers"]):
+        for key, value in list(part.items()):
+            for other in ("text", [[]], {"a": 1}, np.nan):
+                part[key] = other
+                yield arrays | {"header": json.dumps(header)}
+            del part[key]
+            yield arrays | {"header": json.dumps(header)}
+            part[key] = value
+
+
+@pytest.mark.parametrize("name", ["lbfgs", "lm", "adam"])
+def test_a_file_with_a_wrong_member_is_refused(tmp_path, name):
+    path = tmp_path / "fit.npz"
+    for arrays in malformed(dict(np.load(io.BytesIO(stored(name))))):
+        np.savez(path, **arrays)
+        with pytest.raises(ValueError, match=r"cannot resume from checkpoint .*fit\.npz"):
+            fit_curve(name, checkpoint=path)

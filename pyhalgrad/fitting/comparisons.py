@@ -1,18 +1,20 @@
 """The objective of `fit`: a model's output on each pair, compared with the target."""
 
-import numbers
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from pyhalgrad import filters
+from pyhalgrad import filters, transforms
 from pyhalgrad.operators import Operator
-from pyhalgrad.tracing import as_real
+from pyhalgrad.tracing.values import traced
 
 from .datasets import Pairs
 from .objective import ROBUST_LOSSES, Norm, Objective, total
+from .targets import Clipped, Target
+from .units import Arguments, Model
 from .vectors import Params
 
 SQUARED_LOSSES = ("mse", *ROBUST_LOSSES)
@@ -21,75 +23,106 @@ LOSSES = ("l1", "ssim", *SQUARED_LOSSES)
 
 @dataclass(frozen=True)
 class Comparisons:
-    model: Callable[..., Any]
+    model: Model
     pairs: Pairs
-    fixed: Mapping[str, Any]
     loss: str | Callable[[Any, Any], Any]
     loss_scale: float
+    clipped: Clipped
     penalty: Callable[..., Any] | None
+    is_literal: bool = False  # Whether to ignore clipping and masks.
+    outputs_as_residuals: bool = False  # For the Jacobian alone, whatever the loss.
 
     def __len__(self) -> int:
         return len(self.pairs)
 
     def __getitem__(self, index: int) -> Objective:
-        inputs, targets, where = self.pairs.load(index)
-        for target in targets:
-            if not isinstance(target, numbers.Real) and not hasattr(target, "shape"):
-                raise TypeError(f"'target' must hold arrays or paths, not {type(target).__name__}")
-        inputs, targets = self._prepared(inputs, targets)
-        norm = Norm(str(self.loss), self.loss_scale, mean=True)
+        inputs, given, where = self.pairs.load(index)
 
-        def compared(params: Params) -> list[tuple[Any, Any]]:
+        @contextlib.contextmanager
+        def naming_the_pair() -> Iterator[None]:
             try:
-                return _paired(self.model(*inputs, **params, **self.fixed), targets, self.loss)
+                yield
             except ValueError as error:
                 if where and type(error) is ValueError:
                     raise ValueError(f"{where}: {error}") from error
                 raise
 
+        raw_types = self.model.raw_types(len(given))
+        with naming_the_pair():
+            arguments = self.model.arguments(inputs)
+            targets = [
+                self._matched(Target.of(x, inputs, raw, self.clipped, self.is_literal), arguments)
+                for x, raw in zip(given, raw_types, strict=True)
+            ]
+        # The mean is over the samples that count, and the others add 0 to it.
+        norms = [Norm(str(self.loss), self.loss_scale, True, t.valid_share) for t in targets]
+        if self.outputs_as_residuals:
+            norms = [Norm("mse", 1.0, mean=True)] * len(targets)
+
+        def compared(params: Params) -> list[tuple[Any, Target]]:
+            with naming_the_pair():
+                return _paired(self.model(arguments, params), targets, self.loss)
+
         def loss(params: Params) -> Any:
-            value = total(self._distance(*pair, norm) for pair in compared(params))
+            pairs = zip(compared(params), norms, strict=True)
+            value = total(self._distance(*pair, norm) for pair, norm in pairs)
             if self.penalty is not None:
                 value = value + _scalar("penalty", self.penalty(**params))
             return value
 
         def residuals(params: Params) -> dict[str, Any]:
-            return {str(i): output - target for i, (output, target) in enumerate(compared(params))}
+            return {str(i): self._residual(*pair) for i, pair in enumerate(compared(params))}
 
-        return Objective(loss, residuals, lambda _: norm)
+        def check() -> None:
+            if callable(self.loss):  # It may compare anything with anything.
+                return
+            with traced(order=0):
+                compared(transforms.lift_arguments(self.model.start))
+            with naming_the_pair():
+                for i, (target, raw) in enumerate(zip(targets, raw_types, strict=True)):
+                    is_raw = raw is not None
+                    self.model.require_one_scale(
+                        arguments, i, target.values, target.is_scaled, is_raw
+                    )
 
-    def _distance(self, output: Any, target: Any, norm: Norm) -> Any:
+        return Objective(loss, residuals, lambda key: norms[int(key)], check)
+
+    def _distance(self, output: Any, target: Target, norm: Norm) -> Any:
         if callable(self.loss):
-            return _scalar("loss", self.loss(output, target))
+            if not target.is_exact and np.shape(output) == np.shape(target.values):
+                output = target.as_recorded(output)
+            return _scalar("loss", self.loss(output, target.values))
+        # Also for an exact target, so that one program, the prebuilt one, serves both kinds.
+        output = target.as_recorded(output)
         if self.loss == "ssim":
-            similarity = getattr(filters, self.loss)
-            return 1 - similarity(output, target, channel_axis=self.fixed.get("channel_axis"))
-        return np.mean(np.abs(output - target)) if self.loss == "l1" else norm(output - target)
+            images, axis = (output, target.values), self.model.fixed.get("channel_axis")
+            similarity = getattr(filters, "ssim" if target.valid is None else "ssim_map")
+            distance = 1 - similarity(*images, channel_axis=axis)
+            return distance if target.valid is None else norm.average(distance * target.valid)
+        errors = output - target.values
+        return norm.average(np.abs(errors)) if self.loss == "l1" else norm(errors)
 
-    def _prepared(self, inputs: tuple[Any, ...], targets: tuple[Any, ...]) -> tuple[Any, Any]:
-        """Images converted once rather than at each step, to the form that is prebuilt."""
-        if not isinstance(self.model, Operator):
-            return inputs, tuple(map(_real, targets))
-        scaled = [
-            p.dtype is not None and p.dtype.kind == "f" for p in self.model.parameters.values()
-        ]
-        inputs = tuple(_real(x) if any(scaled[i : i + 1]) else x for i, x in enumerate(inputs))
-        targets = tuple(target if self.model.raw_output else _real(target) for target in targets)
-        if inputs and all(isinstance(x, np.ndarray) and x.dtype == np.float32 for x in inputs):
-            targets = tuple(
-                x.astype(np.float32, copy=False) if isinstance(x, np.ndarray) else x
-                for x in targets
+    def _residual(self, output: Any, target: Target) -> Any:
+        if self.outputs_as_residuals:
+            is_alike = np.shape(output) == np.shape(target.values)
+            return target.as_recorded(output) if is_alike else output
+        return (output if target.is_exact else target.as_recorded(output)) - target.values
+
+    def _matched(self, target: Target, arguments: Arguments) -> Target:
+        """`target` in float32 if an operator's inputs are, since that program is prebuilt."""
+        if callable(self.loss) and target.valid is not None:
+            raise TypeError(
+                "a 'loss' function cannot be told which samples of 'target' are masked or "
+                "transparent. Name a loss, or pass a plain array and apply the mask in the function"
             )
-        return inputs, targets
+        inputs = arguments.inputs if isinstance(self.model.function, Operator) else ()
+        is_single = all(isinstance(x, np.ndarray) and x.dtype == np.float32 for x in inputs)
+        if inputs and is_single and isinstance(target.values, np.ndarray):
+            return replace(target, values=target.values.astype(np.float32, copy=False))
+        return target
 
 
-def _real(value: Any) -> Any:
-    if not isinstance(value, np.ndarray):
-        return as_real(value) if hasattr(value, "shape") else value
-    return as_real(np.asarray(value, value.dtype.newbyteorder("="), order="C"))
-
-
-def _paired(output: Any, targets: tuple[Any, ...], loss: Any) -> list[tuple[Any, Any]]:
+def _paired(output: Any, targets: list[Target], loss: Any) -> list[tuple[Any, Target]]:
     outputs = output if isinstance(output, tuple) else (output,)
     if len(outputs) != len(targets):
         raise ValueError(f"'model' returns {len(outputs)} values, but 'target' has {len(targets)}")
@@ -98,9 +131,9 @@ def _paired(output: Any, targets: tuple[Any, ...], loss: Any) -> list[tuple[Any,
         if output is None:
             raise TypeError("'model' returned None; it must return what is compared with 'target'")
         # A loss function may compare anything. The named ones would broadcast without a word.
-        if not callable(loss) and tuple(np.shape(output)) != tuple(np.shape(target)):
+        if not callable(loss) and tuple(np.shape(output)) != tuple(np.shape(target.values)):
             raise ValueError(
-                f"'target' has shape {tuple(np.shape(target))}, "
+                f"'target' has shape {tuple(np.shape(target.values))}, "
                 f"but the model's output has shape {tuple(np.shape(output))}"
             )
     return pairs

@@ -15,6 +15,14 @@ from .vectors import detached
 
 
 @dataclass(frozen=True)
+class File:
+    """An image file's samples, in the type that it stores them in."""
+
+    colour: np.ndarray
+    alpha: np.ndarray | None
+
+
+@dataclass(frozen=True)
 class Pairs:
     """Two sequences of equal length. A path in them is read each time that its pair is used."""
 
@@ -80,12 +88,11 @@ def _anchored(value: Any) -> Any:
 
 
 def _loaded(value: Any) -> Any:
-    if not _is_path(value):
-        return np.asarray(value) if isinstance(value, list | range) else detached(value)
-    image = images.imread(value)
-    if images.has_alpha(image):
-        image = image[..., 0] if image.shape[2] == 2 else image[..., :3]
-    return image
+    if _is_path(value):
+        return File(*images.split_alpha(images.read_stored(value).pixels))
+    if not isinstance(value, list | range):
+        return detached(value)
+    return np.ma.array(value) if any(map(np.ma.isMaskedArray, value)) else np.asarray(value)
 
 
 def _matched(inputs: Any, target: Any) -> tuple[list[Path], list[Path]]:

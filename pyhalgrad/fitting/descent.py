@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .run import Point, Run, Stop
+from .objective import Point
+from .run import Run, Stop
 from .scaling import curvatures
 from .vectors import Params, add, each, peaks, times, zeros
 

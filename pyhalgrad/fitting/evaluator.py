@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass, replace
 from typing import Any, Protocol
 
 from .objective import Objective
@@ -20,6 +20,8 @@ class Examples(Protocol):
 class Evaluator:
     def __init__(self, examples: Examples, client: Any = None) -> None:
         self.count = len(examples)
+        self._source: Any = examples
+        self.can_vary = is_dataclass(examples)
         self._client = client
         if client is None:
             self._examples: Any = [examples[0]] if self.count == 1 else examples
@@ -27,6 +29,10 @@ class Evaluator:
             raise TypeError(f"'client' must be a distributed.Client, not {client!r}")
         else:
             self._examples = self._shared(examples)
+
+    def variant(self, **changes: Any) -> "Evaluator":
+        """An evaluator of the same examples, a dataclass, with some of its fields changed."""
+        return Evaluator(replace(self._source, **changes), self._client)
 
     def first(self, call: Callable[..., Any], *args: Any) -> Any:
         """`call(objective, *args)` on the first example."""

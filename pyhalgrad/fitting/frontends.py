@@ -23,7 +23,10 @@ from .objective import ROBUST_LOSSES, Norm, Objective, total
 from .result import Result
 from .run import Options, Run
 from .space import Ranges, Space, known_names
-from .vectors import Params, detached
+from .targets import Clipped
+from .undetermined import null_space
+from .units import Model
+from .vectors import Params, detached, unmasked
 
 _DEFAULT_STEPS = {"lbfgs": 500, "adam": 1000, "sgd": 1000, "lm": 200}
 
@@ -40,6 +43,7 @@ def fit(
     bounds: Ranges | None = None,
     loss: str | Callable[[Any, Any], Any] = "mse",
     loss_scale: float = 0.1,
+    clipped: bool | tuple[float | None, float | None] = True,
     penalty: Callable[..., Any] | None = None,
     method: str = "lbfgs",
     steps: int | None = None,
@@ -56,15 +60,18 @@ def fit(
 ) -> Result:
     """Minimise the loss between `model(inputs, **params, **fixed)` and `target`, from `init`.
 
-    A tuple of `inputs` is unpacked, and a uint8 or uint16 target is scaled to [0, 1]. For many
-    examples, `inputs` and `target` are two folders, or two lists of arrays or paths; the loss is
-    then the mean of the examples' losses. Ctrl-C returns the best result so far.
+    A tuple of `inputs` is unpacked. uint8 and uint16 arrays are scaled to [0, 1], on both sides,
+    and the masked samples of a target are left out. For many examples, `inputs` and `target` are
+    two folders, or two lists of arrays or paths; the loss is then the mean of the examples' losses.
+    Ctrl-C returns the best result so far. The result has no gradient.
 
     Args:
         bounds: `{name: (low, high)}`; each side is a number, an array or None. A parameter that
             goes straight into a built-in filter also keeps to that filter's valid range.
         loss: "mse", "l1", "ssim", "huber", "cauchy", or a function of the output and the target.
         loss_scale: the error beyond which "huber" and "cauchy" take a pixel for an outlier.
+        clipped: whether an integer target's pure black and white stand for anything beyond them;
+            or the `(low, high)` at which a target of any type was clipped, after its scaling.
         penalty: a function of `**params` that is added to the loss.
         method: "lbfgs", "adam", "sgd", or "lm" for Levenberg-Marquardt.
         steps: the most steps in all; by default 500, 1000, 1000 and 200 for those methods.
@@ -110,14 +117,25 @@ def fit(
         checkpoint_interval,
         batch_size,
         seed,
+        has_own_rate=learning_rate is not None,
     )
+    cg_steps = _count("cg_steps", cg_steps, 1)
     solver: Callable[..., str] = lbfgs
     if method == "lm":
-        solver = functools.partial(levenberg_marquardt, cg_steps=_count("cg_steps", cg_steps, 1))
+        solver = functools.partial(levenberg_marquardt, cg_steps=cg_steps)
     elif method != "lbfgs":
         solver = functools.partial(descend, learning_rate=_checked_rate(learning_rate, space))
-    examples = Comparisons(model, pairs, fixed, loss, _positive("loss_scale", loss_scale), penalty)
-    return Run(Evaluator(examples, client), space, options).solve(solver, list(init))
+    examples = Comparisons(
+        Model(model, fixed, space.start),
+        pairs,
+        loss,
+        _positive("loss_scale", loss_scale),
+        _checked_limits(clipped),
+        penalty,
+    )
+    find = functools.partial(null_space, penalty=penalty, cg_steps=cg_steps)
+    run = Run(Evaluator(examples, client), space, options)
+    return run.solve(solver, list(init), None if method == "lm" else find)
 
 
 def least_squares(
@@ -198,6 +216,7 @@ def _options(
     checkpoint_interval: float,
     batch_size: int | None = None,
     seed: int = 0,
+    has_own_rate: bool = False,
 ) -> Options:
     if callback is not None:
         _require_callable("callback", callback)
@@ -213,6 +232,7 @@ def _options(
         _positive("checkpoint_interval", checkpoint_interval, or_zero=True),
         None if batch_size is None else int(batch_size),
         _count("seed", seed, 0),
+        has_own_rate,
     )
 
 
@@ -220,7 +240,7 @@ def _checked_fixed(function: Any, space: Space, fixed: Any) -> dict[str, Any]:
     """`fixed` as a dict, once it and `init` are known to name parameters of `function`."""
     if fixed is not None and not isinstance(fixed, Mapping):
         raise TypeError(f"'fixed' must be a dict from names to values, not {fixed!r}")
-    fixed = {name: detached(value) for name, value in (fixed or {}).items()}
+    fixed = {name: detached(unmasked(f"fixed[{name!r}]", x)) for name, x in (fixed or {}).items()}
     if both := sorted(fixed.keys() & space.start.keys()):
         raise ValueError(f"{both[0]!r} is in both 'init' and 'fixed'")
     if isinstance(function, Operator):
@@ -247,6 +267,17 @@ def _checked_rate(rate: LearningRate, space: Space) -> LearningRate:
     if missing := space.start.keys() - known_names("learning_rate", rate, space.start).keys():
         raise ValueError(f"'learning_rate' has no entry for {', '.join(sorted(missing))}")
     return {name: _positive("learning_rate", value) for name, value in rate.items()}
+
+
+def _checked_limits(clipped: Any) -> Clipped:
+    if isinstance(clipped, bool | np.bool_):
+        return bool(clipped)
+    if isinstance(clipped, tuple | list) and len(clipped) == 2:
+        low: Any = -math.inf if clipped[0] is None else clipped[0]
+        high: Any = math.inf if clipped[1] is None else clipped[1]
+        if all(isinstance(x, numbers.Real) for x in (low, high)) and low < high:
+            return float(low), float(high)
+    raise ValueError(f"'clipped' must be True, False or (low, high), in order, not {clipped!r}")
 
 
 def _require_callable(argument: str, value: Any) -> None:

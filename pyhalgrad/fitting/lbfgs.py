@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from .run import Point, Run
+from .objective import Point
+from .run import Run
 from .scaling import curvatures
 from .vectors import Params, add, dot, flatten, size, unflatten
 

@@ -3,28 +3,20 @@
 import math
 from typing import Any
 
-from .normal_equations import DenseEquations, MatrixFreeEquations
-from .run import Point, Run
-from .vectors import Params, add, dot, size
+from .normal_equations import Equations, equations_at
+from .objective import Point
+from .run import Run
+from .vectors import Params, add, dot
 
-# Up to here a product per unknown costs no more than a conjugate gradient solve.
-_MOST_DENSE_UNKNOWNS = 32
 _FIRST_DAMPING = 1e-3
-
-Equations = DenseEquations | MatrixFreeEquations
 
 
 def levenberg_marquardt(run: Run, params: Params, state: dict[str, Any], cg_steps: int) -> str:
-    dense = sum(map(size, params.values())) <= _MOST_DENSE_UNKNOWNS
     state = state or {"damping": _FIRST_DAMPING, "stalls": 0}
     point = run.evaluate(params)
     while True:
         run.record(point, state)
-        equations: Equations = (
-            DenseEquations(run, point, state.get("diagonal"))
-            if dense
-            else MatrixFreeEquations(run, point, state.get("diagonal"), cg_steps)
-        )
+        equations = equations_at(run, point, state.get("diagonal"), cg_steps)
         # One small step may only show that the damping is still high.
         found = state["stalls"] < 2 and _search(run, point, equations, state["damping"])
         if not found:

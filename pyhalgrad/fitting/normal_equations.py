@@ -10,10 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from .objective import products, sampled_diagonal
-from .run import NotFinite, Point, Run
-from .vectors import Params, add, dot, each, flatten, split, times, unflatten, zeros
+from .objective import Point, products, sampled_diagonal
+from .run import NotFinite, Run
+from .vectors import Params, add, dot, each, flatten, size, split, times, unflatten, zeros
 
+# Up to here a product per unknown costs no more than a conjugate gradient solve.
+_MOST_DENSE_UNKNOWNS = 32
 _FIRST_SAMPLES, _LATER_SAMPLES = 12, 4
 _CG_REDUCTION = 0.01
 # An unknown is undetermined if this much of it lies in A's null space, in units of D.
@@ -75,8 +77,10 @@ class DenseEquations:
 class MatrixFreeEquations:
     """Conjugate gradients, preconditioned by a sampled diagonal. Nothing is stored of A."""
 
-    def __init__(self, run: Run, point: Point, previous: Params | None, cg_steps: int) -> None:
-        self._run, self._point, self._cg_steps = run, point, cg_steps
+    def __init__(
+        self, run: Run, point: Point, previous: Params | None, cg_steps: int, hot: bool
+    ) -> None:
+        self._run, self._point, self._cg_steps, self._hot = run, point, cg_steps, hot
         first = _FIRST_SAMPLES * len(run.history)
         seeds = range(first, first + (_LATER_SAMPLES if previous else _FIRST_SAMPLES))
         (self._sample,) = run.evaluator.mean(sampled_diagonal, point.params, seeds)
@@ -115,7 +119,21 @@ class MatrixFreeEquations:
         added = times(self._damped, damping)
         # A zero in the preconditioner keeps a bound or untouched unknown out of every direction.
         inverse = each(_inverse, self.diagonal, added, self._free)
-        return conjugate_gradients(self.product, added, inverse, right, reduction, self._cg_steps)
+        return conjugate_gradients(
+            self.product, added, inverse, right, reduction, self._cg_steps, self._hot
+        )
+
+
+Equations = DenseEquations | MatrixFreeEquations
+
+
+def equations_at(
+    run: Run, point: Point, previous: Params | None, cg_steps: int, hot: bool = True
+) -> Equations:
+    """`previous` is the last step's diagonal. `hot` says that many solves will follow."""
+    if sum(map(size, point.params.values())) <= _MOST_DENSE_UNKNOWNS:
+        return DenseEquations(run, point, previous)
+    return MatrixFreeEquations(run, point, previous, cg_steps, hot)
 
 
 def _inverse(diagonal: Any, added: Any, free: Any) -> Any:
@@ -129,6 +147,7 @@ def conjugate_gradients(
     right: Params,
     reduction: float,
     steps: int,
+    hot: bool,
 ) -> Params:
     """Solve (A + diag(added)) x = right, until the residual has shrunk by `reduction`."""
 
@@ -144,17 +163,17 @@ def conjugate_gradients(
         return r * inverse + keep * p
 
     x, r = zeros(right), right
-    p = each(turn, x, r, inverse, 0.0, hot=True)
+    p = each(turn, x, r, inverse, 0.0, hot=hot)
     error = dot(r, p)
     goal = error * reduction**2
     for _ in range(steps):
         if not error > goal:
             break
-        q, parts = each(apply, product(p), p, added, hot=True)
+        q, parts = each(apply, product(p), p, added, hot=hot)
         curvature = sum(parts.values())
         if not curvature > 0:  # Only rounding is left.
             break
-        x, r, parts = each(advance, x, r, p, q, inverse, error / curvature, hot=True)
+        x, r, parts = each(advance, x, r, p, q, inverse, error / curvature, hot=hot)
         previous, error = error, sum(parts.values())
-        p = each(turn, p, r, inverse, error / previous, hot=True)
+        p = each(turn, p, r, inverse, error / previous, hot=hot)
     return x

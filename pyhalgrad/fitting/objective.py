@@ -6,6 +6,7 @@ The calls return tuples of floats and parameter dicts, which `evaluator` average
 import functools
 import math
 import operator
+import os
 import threading
 import warnings
 from collections.abc import Callable, Iterable
@@ -20,7 +21,7 @@ from pyhalgrad.errors import NotDifferentiableError, ZeroGradientWarning
 from pyhalgrad.tracing.graph import Graph
 from pyhalgrad.tracing.values import lift, traced
 
-from .vectors import Params, add, each, like, plain, size, to_host
+from .vectors import Params, add, detached, each, like, plain, require_untraced, size, to_host
 
 # SciPy's rho: a function of the squared residual, in units of the loss's scale, with slope 1 at 0.
 ROBUST_LOSSES: dict[str, Callable[[Any], Any]] = {
@@ -30,6 +31,8 @@ ROBUST_LOSSES: dict[str, Callable[[Any], Any]] = {
 
 _NOISE_OFFSETS = 1 << 16
 _WARNING_FILTERS_LOCK = threading.Lock()
+# The thread that holds it does not exist in a forked child.
+os.register_at_fork(after_in_child=_WARNING_FILTERS_LOCK._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True)
@@ -39,19 +42,23 @@ class Norm:
     loss: str
     scale: float
     mean: bool
+    share: float = 1.0  # Of the residuals, those that a mean is over. The others are 0.
 
     def __call__(self, r: Any) -> Any:
         squares = r * r
         if rho := ROBUST_LOSSES.get(self.loss):
             squares = rho(squares * self.scale**-2) * self.scale**2
-        return np.mean(squares) if self.mean else 0.5 * np.sum(squares)
+        return self.average(squares) if self.mean else 0.5 * np.sum(squares)
+
+    def average(self, values: Any) -> Any:
+        return np.mean(values) if self.share == 1 else np.mean(values) / self.share
 
     def weights(self, r: Any) -> Any:
         """W, for which the gradient is J^T W r and the Gauss-Newton matrix is J^T W J.
 
         Leaving out rho'' keeps the matrix positive semidefinite, whatever the outliers.
         """
-        factor = 2 / size(r) if self.mean else 1.0
+        factor = 2 / (size(r) * self.share) if self.mean else 1.0
         if rho := ROBUST_LOSSES.get(self.loss):
             return factor * transforms.grad(lambda z: np.sum(rho(z)))(r * r * self.scale**-2)
         return factor
@@ -64,9 +71,21 @@ class Objective:
     loss: Callable[[Params], Any]
     residuals: Callable[[Params], dict[str, Any]]
     norm: Callable[[str], Norm]
+    check: Callable[[], None] = lambda: None  # Raises if the data cannot be right for the model.
     # Kept from one call to the next:
     noise: dict[int, Any] = field(default_factory=dict)
     products: list["_Product"] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Point:
+    """Parameters, with the loss and its gradient there."""
+
+    params: Params
+    loss: float
+    gradient: Params
+    finite: bool
+    refusal: str = ""  # What the model said, if it would not take these parameters.
 
 
 def total(values: Iterable[Any]) -> Any:
@@ -78,6 +97,7 @@ def survey(objective: Objective, params: Params) -> tuple[dict[str, Any], int]:
 
     Refuses a parameter that has no useful gradient.
     """
+    objective.check()
     ranges = {}
 
     def loss(values: Params) -> Any:
@@ -92,13 +112,14 @@ def survey(objective: Objective, params: Params) -> tuple[dict[str, Any], int]:
         except ZeroGradientWarning as warning:
             names = ", ".join(map(repr, warning.inputs))
             raise NotDifferentiableError(f"cannot fit {names}: {warning}") from None
+    require_untraced(value)
     limited = {name: pair for name, pair in ranges.items() if any(map(math.isfinite, pair))}
     return limited, value.dtype.itemsize if hasattr(value, "dtype") else 8
 
 
 def loss_and_gradient(objective: Objective, params: Params) -> tuple[float, Params]:
     value, gradient = transforms.value_and_grad(objective.loss)(params)
-    return float(value), _ordered(gradient, params)
+    return float(detached(value)), _ordered(gradient, params)
 
 
 def products(objective: Objective, params: Params, vectors: list[Params]) -> tuple[Params, ...]:
@@ -165,8 +186,12 @@ def _noise(
 
 
 def _ordered(values: Params, params: Params) -> Params:
-    """`values` in the order and the form of `params`: NumPy's stay so, whatever the images are."""
+    """`values` in the order and the form of `params`: NumPy's stay so, whatever the images are.
+
+    They leave autograd here. It would otherwise record how the solver's steps depend on a tensor
+    that the model closes over, which is not how the minimum does.
+    """
     return {
-        name: to_host(values[name]) if isinstance(x, np.ndarray) else plain(values[name])
+        name: to_host(values[name]) if isinstance(x, np.ndarray) else plain(detached(values[name]))
         for name, x in params.items()
     }

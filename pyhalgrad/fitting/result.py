@@ -9,7 +9,8 @@ class Result:
     """The outcome of `fit` or `least_squares`.
 
     `params` are the best parameters met, as floats and arrays, and `loss` is their loss.
-    `history[k]` is the loss at the start of step k. `message` says why the fit ended.
+    `history[k]` is the loss at the start of step k. `converged` says that `params` is a local
+    minimum, within the bounds, and `message` says why the fit ended.
     `undetermined` holds only the parameters that the data was found not to determine: True for a
     scalar, and for an array a mask of the elements concerned.
     """

@@ -5,7 +5,7 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +14,11 @@ import numpy as np
 from . import checkpoint
 from .checkpoint import Snapshot
 from .evaluator import Evaluator
-from .objective import loss_and_gradient, survey
+from .neighbourhood import Neighbourhood
+from .objective import Point, loss_and_gradient, survey
 from .result import Result
 from .space import Space, summary
 from .vectors import Params, add, each, fused, peaks
-
-
-@dataclass(frozen=True)
-class Point:
-    params: Params
-    loss: float
-    gradient: Params
-    finite: bool
-    refusal: str = ""  # What the model said, if it would not take these parameters.
 
 
 @dataclass(frozen=True)
@@ -42,6 +34,14 @@ class Options:
     checkpoint_interval: float
     batch_size: int | None = None
     seed: int = 0
+    has_own_rate: bool = False
+
+
+Masks = dict[str, np.ndarray]
+
+# Adam and gradient descent circle a minimum, and count as there with this share of the loss to go.
+_DESCENT_SLACK = 1e-3
+_CHECK_THE_DATA = "check the data and init; np.ma.masked_invalid(target) leaves out a target's NaN"
 
 
 class Stop(Exception):
@@ -64,10 +64,10 @@ class Run:
         self.precision = 1e-13 if min([itemsize, *sizes]) == 8 else 5e-7
         self.tolerance = self.precision if options.tolerance is None else options.tolerance
         self.history: list[float] = []
-        self.undetermined: dict[str, np.ndarray] | None = None
+        self.undetermined: Masks | None = None
         self._failed_loss = math.nan
         self.snapshot: Snapshot | None = None
-        self._without_gradient = set(space.start)
+        self._latest: Point | None = None
         self._saved_at = -math.inf
         self._resumed = options.checkpoint is not None and options.checkpoint.exists()
         if options.checkpoint is not None and self._resumed:
@@ -76,11 +76,15 @@ class Run:
             )
 
     def solve(
-        self, solver: Callable[["Run", Params, dict[str, Any]], str], names: list[str]
+        self,
+        solver: Callable[["Run", Params, dict[str, Any]], str],
+        names: list[str],
+        null_space: Callable[["Run", Point], Masks] | None = None,
     ) -> Result:
         """Call `solver(run, params, state)`, which says why it converged or is stopped.
 
-        `names` is the order in which the user gave the parameters, and sees them.
+        `names` is the order in which the user gave the parameters, and sees them. `null_space`
+        finds the unknowns that the data does not determine, for a solver that does not.
         """
         from tqdm import tqdm
 
@@ -96,8 +100,26 @@ class Run:
             disable=None if options.progress is None else not options.progress,
         )
         converged = interrupted = False
+        undetermined: Masks = {}
         try:
-            message = f"converged: {solver(self, params, state)}"
+            reason = solver(self, params, state)
+            while lower := (around := self._neighbourhood()).lower_point():
+                if options.has_own_rate or options.batch_size is not None:
+                    raise Stop(
+                        "stopped: the loss no longer changes, but this is not a minimum; try "
+                        "another 'learning_rate', or method 'lbfgs'"
+                    )
+                reason = solver(self, lower.params, {})
+            if null_space and not around.is_strict_minimum:
+                self.undetermined = null_space(self, around.centre)
+            undetermined = {
+                name: flat | (self.undetermined or {}).get(name, False)
+                for name, flat in around.flat.items()
+            }
+            is_stranded = all(x.all() for x in around.flat.values())
+            if is_stranded and around.centre.loss == self.history[0] != 0:
+                raise Stop("stopped: the loss is flat around 'init'; start elsewhere")
+            message = f"converged: {reason}{self._held(around.centre.params)}"
             converged = True
         except Stop as stop:
             message = str(stop)
@@ -110,7 +132,7 @@ class Run:
         finally:
             self._bar.close()
             self._save()
-        return self._result(converged, message, interrupted)
+        return self._result(converged, message, interrupted, undetermined)
 
     def evaluate(self, params: Params, batch: Sequence[int] | None = None) -> Point:
         try:
@@ -120,24 +142,23 @@ class Run:
                 raise
             # The same data has passed before, so it is the parameters that a filter objects to.
             return Point(params, math.nan, {}, False, str(error))
-        # A sum, because a compiled maximum need not pass NaN on.
-        norms = {name: fused(lambda x: np.sum(np.abs(x)), x) for name, x in gradient.items()}
-        self._without_gradient -= {name for name, norm in norms.items() if norm}
-        return Point(params, loss, gradient, all(map(math.isfinite, [loss, *norms.values()])))
+        if self._resumed:
+            self._check_resumed(loss, batch)
+        norms = [fused(lambda x: np.sum(np.abs(x)), x) for x in gradient.values()]
+        return Point(params, loss, gradient, all(map(math.isfinite, [loss, *norms])))
 
     def record(
         self, point: Point, state: dict[str, Any] | None = None, score: float | None = None
     ) -> None:
         """Start a step at `point`. `state` lets the solver resume here; `score` ranks the point."""
         step, options = len(self.history), self.options
-        if self._resumed:
-            self._check_resumed(point)
         if not point.finite:
             raise self.not_finite(point)
         best, best_score = point.params, point.loss if score is None else score
         if self.snapshot and self.snapshot.best_score < best_score:
             best, best_score = self.snapshot.best, self.snapshot.best_score
         self.snapshot = Snapshot(step, point.params, point.loss, state or {}, best, best_score)
+        self._latest = point
         if step >= options.steps:
             raise Stop(f"stopped at the limit of {options.steps} steps")
         if time.monotonic() - self._saved_at >= options.checkpoint_interval:
@@ -160,7 +181,7 @@ class Run:
         else:
             what = f"the loss is {'NaN' if math.isnan(point.loss) else 'infinite'}"
         where = ", ".join(f"{name} = {summary(value)}" for name, value in point.params.items())
-        remedy = "bound the parameters or take smaller steps" if step else "check the data and init"
+        remedy = "bound the parameters or take smaller steps" if step else _CHECK_THE_DATA
         self._failed_loss = point.loss
         return NotFinite(f"stopped at step {step}: {what} at {where}; {remedy}")
 
@@ -179,7 +200,30 @@ class Run:
         small_gain = old.loss - new.loss <= self.tolerance * abs(new.loss)
         return small_gain or self.settled(old.params, new.params)
 
-    def _result(self, converged: bool, message: str, interrupted: bool) -> Result:
+    def _neighbourhood(self) -> Neighbourhood:
+        """That of the best point. A solver also stops on a plateau, at a saddle, or in a stall."""
+        is_descent = self.options.method in ("adam", "sgd")
+        slack = max(self.tolerance, _DESCENT_SLACK if is_descent else 0.0)
+        return Neighbourhood(
+            self.evaluate, self.space, self._best(), self.history[0], self.precision, slack
+        )
+
+    def _best(self) -> Point:
+        """The best point, evaluated on all the examples."""
+        assert self.snapshot is not None and self._latest is not None
+        best, last = self.snapshot.best, self.snapshot.params
+        if self.options.batch_size is None:
+            return self._latest if self._latest.params is best else self.evaluate(best)
+        candidates = [best] if last is best else [best, last]
+        return min(map(self.evaluate, candidates), key=lambda point: point.loss)
+
+    def _held(self, params: Params) -> str:
+        """Words that name the parameters which have an element on a bound."""
+        room = each(_least_room, params, self.space.low, self.space.high)
+        names = [name for name in self._names if room[name] <= 0]
+        return f", with {', '.join(names)} on a bound" if names else ""
+
+    def _result(self, converged: bool, message: str, interrupted: bool, masks: Masks) -> Result:
         if self.snapshot is None:
             return Result(self._in_order(self.space.start), self._failed_loss, [], False, message)
         params, loss = self.snapshot.best, self.snapshot.best_score
@@ -187,15 +231,8 @@ class Run:
             loss = self.snapshot.loss
         if self.options.batch_size is not None and not interrupted:
             with contextlib.suppress(KeyboardInterrupt):
-                candidates = [params] + [self.snapshot.params] * (
-                    self.snapshot.params is not params
-                )
-                point = min(map(self.evaluate, candidates), key=lambda point: point.loss)
+                point = self._best()
                 params, loss = point.params, point.loss
-        masks = self.undetermined
-        if masks is None:  # If the start was perfect, a zero gradient says nothing.
-            names = sorted(self._without_gradient) if converged and any(self.history) else []
-            masks = {name: np.ones(np.shape(params[name]), bool) for name in names}
         found: Params = {name: x if x.ndim else True for name, x in masks.items() if x.any()}
         if found:
             parts = (
@@ -222,21 +259,36 @@ class Run:
             checkpoint.save(self.options.checkpoint, self._settings(), self.snapshot, self.history)
             self._saved_at = time.monotonic()
 
-    def _check_resumed(self, point: Point) -> None:
+    def _check_resumed(self, loss: float, batch: Sequence[int] | None) -> None:
         """The same parameters must give the same loss, or the saved best point means nothing."""
-        assert self.snapshot is not None
-        saved = self.snapshot.loss
+        saved = self.snapshot
+        assert saved is not None
         noise = 1e-10 * abs(self.history[0]) if self.history else 0.0
-        if not math.isclose(point.loss, saved, rel_tol=1e-4, abs_tol=noise):
-            raise self._unusable(
-                f"its loss was {saved:.6g} and is now {point.loss:.6g}, "
-                "so the model, the data or the loss has changed"
-            )
+
+        def loss_at(params: Params, evaluator: Evaluator, batch: Sequence[int] | None) -> float:
+            return evaluator.mean(loss_and_gradient, params, batch=batch)[0]
+
+        def is_as_saved(loss: float) -> bool:
+            return math.isclose(loss, saved.loss, rel_tol=1e-4, abs_tol=noise)
+
+        if not is_as_saved(loss):
+            # The file may be from a fit of the same data that took its targets at their word.
+            literal = self.evaluator.variant(is_literal=True) if self.evaluator.can_vary else None
+            if literal is None or not is_as_saved(loss_at(saved.params, literal, batch)):
+                raise self._unusable(
+                    f"its loss was {saved.loss:.6g} and is now {loss:.6g}, "
+                    "so the model, the data or the loss has changed"
+                )
+            self.snapshot = replace(saved, best_score=loss_at(saved.best, self.evaluator, None))
         self._resumed = False
 
     def _unusable(self, reason: str) -> ValueError:
         assert self.options.checkpoint is not None
         return checkpoint.unusable(self.options.checkpoint, reason)
+
+
+def _least_room(x: Any, low: Any, high: Any) -> Any:
+    return np.min(np.minimum(x - low, high - x))
 
 
 def _excess_move(old: Any, new: Any, tolerance: float) -> Any:

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from .run import Point, Run
+from .objective import Point
+from .run import Run
 from .vectors import add, each, inner, peaks
 
 _PROBE = 0.01  # Of a parameter's size: far above float32 rounding, and still local.

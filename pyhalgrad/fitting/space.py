@@ -9,7 +9,19 @@ import numpy as np
 
 from pyhalgrad.images import convert
 
-from .vectors import Params, detached, each, flatten, fused, like, plain, size, to_host
+from .vectors import (
+    Params,
+    detached,
+    each,
+    flatten,
+    fused,
+    like,
+    plain,
+    require_untraced,
+    size,
+    to_host,
+    unmasked,
+)
 
 Ranges = Mapping[str, tuple[Any, Any]]
 
@@ -106,6 +118,8 @@ def _violation(x: Any, low: Any, high: Any) -> Any:
 
 
 def _starting_value(name: str, value: Any) -> Any:
+    require_untraced(value)
+    value = unmasked(f"init[{name!r}]", value)
     if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
         value = detached(value)
         if value.shape and "float" not in str(value.dtype):
@@ -126,7 +140,7 @@ def _starting_value(name: str, value: Any) -> Any:
 
 
 def _bound(name: str, bound: Any, default: float, value: Any) -> np.ndarray:
-    host = to_host(default if bound is None else bound)
+    host = to_host(default if bound is None else unmasked(f"bounds[{name!r}]", bound))
     if host.dtype.kind not in "fiu":
         raise TypeError(f"bounds[{name!r}] must hold numbers, arrays or None, not {bound!r}")
     try:

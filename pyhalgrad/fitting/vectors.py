@@ -4,12 +4,14 @@ A value is a Python float, or an array of NumPy, PyTorch, JAX or CuPy.
 """
 
 import math
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from pyhalgrad import transforms
+from pyhalgrad.tracing.values import tracing
 
 Params = dict[str, Any]
 
@@ -30,6 +32,36 @@ def plain(value: Any) -> Any:
 def detached(value: Any) -> Any:
     """`value` outside PyTorch's autograd, which would otherwise record every step of a fit."""
     return value.detach() if hasattr(value, "detach") else value
+
+
+def require_untraced(value: Any) -> None:
+    """Refuse to run under a transform: ours, or one of JAX or torch.func that is tracing `value`.
+
+    To those, a result that is cut off from its inputs has the gradient 0, rather than none.
+    """
+    jax, torch = sys.modules.get("jax"), sys.modules.get("torch")
+    is_tensor = torch is not None and isinstance(value, torch.Tensor)
+    if (
+        tracing.depth
+        or (jax and isinstance(value, jax.core.Tracer))
+        or (torch and is_tensor and torch._C._functorch.is_functorch_wrapped_tensor(value))
+    ):
+        raise TypeError(
+            "fit and least_squares cannot run under a transform such as grad or jit, because their "
+            "result has no derivative. Call them outside it, and pass the result in"
+        )
+
+
+def unmasked(name: str, value: Any) -> Any:
+    """A masked array's data, if its mask hides nothing. Other values stay as they are."""
+    if not isinstance(value, np.ma.MaskedArray):
+        return value
+    if np.ma.is_masked(value):
+        raise TypeError(
+            f"{name} has masked elements, and only a target's mask can be honoured. Fill them, as "
+            "with .filled(0), and mask the samples of the target that they reach"
+        )
+    return value.data
 
 
 def to_host(value: Any) -> np.ndarray:
