@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -127,9 +128,10 @@ def test_apply_keeps_bit_depth_and_alpha(run, name, dtype, channels):
     before, after = read_stored(name).pixels, read_stored(f"out {name}").pixels
     assert (after.dtype, after.shape) == (before.dtype, before.shape)
     colours = 3 if channels >= 3 else 1
-    np.testing.assert_array_equal(after[..., colours:], before[..., colours:])
-    expected = blurred(before[..., :colours].astype(float), 1.5)
-    np.testing.assert_allclose(after[..., :colours], expected, atol=1e-6 if dtype == "f4" else 0.52)
+    alpha = before[..., -1:] * 1.0 if channels % 2 == 0 else np.ones((9, 12, 1))
+    expected = blurred(before[..., :colours] * alpha, 1.5) / blurred(alpha, 1.5)
+    expected = np.dstack([expected, blurred(alpha, 1.5)])[..., :channels]
+    np.testing.assert_allclose(after, expected, atol=1e-6 if dtype == "f4" else 0.53)
 
 
 def test_apply_keeps_the_colour_profile_and_turns_the_photo_upright(run):
@@ -163,6 +165,36 @@ def test_apply_on_a_folder_goes_on_past_a_bad_file(capfd):
     assert "b.png" in message
     assert sorted(os.listdir("new/soft")) == ["a.png", "c.TIF"]
     np.testing.assert_allclose(phg.imread("new/soft/c.TIF"), blurred(UNIT, 2), atol=0.002)
+
+
+@pytest.mark.parametrize(
+    "line", ["apply vignette photos out", "fit vignette photos photos --out out"]
+)
+def test_everything_in_a_folder_that_is_skipped_is_named(capfd, line):
+    os.makedirs("photos/older")
+    os.mkfifo("photos/pipe.png")
+    phg.imwrite("photos/a.png", PHOTO)
+    for name in ("b.gif", "c.heic", "README", ".d.png"):
+        Path("photos", name).write_text("")
+    assert main(line.split()) == 0
+    named = {text.split()[3] for text in capfd.readouterr().err.splitlines()}
+    assert named == {f"photos/{name}:" for name in os.listdir("photos") if name != "a.png"}
+
+
+def test_sigterm_ends_a_fit_with_its_best_result(monkeypatch, capfd):
+    def fit_until_terminated(*args, **options):
+        def terminate(step, params, loss):
+            if step == 1:
+                signal.raise_signal(signal.SIGTERM)
+
+        return phg.fit(*args, **options, callback=terminate)
+
+    monkeypatch.setattr("pyhalgrad.fitting.fit", fit_until_terminated)
+    phg.imwrite("target.png", blurred(UNIT, 1.7))
+    assert main(["fit", "gaussian_blur", "in.png", "target.png", "--out", "fit"]) == 143
+    assert sorted(os.listdir("fit")) == ["figure.png", "params.json", "result.png"]
+    assert "interrupted at step 1" in capfd.readouterr().out
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
 
 def test_no_input_is_overwritten_under_any_name(refuse):

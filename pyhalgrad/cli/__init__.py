@@ -1,11 +1,14 @@
 """The `pyhalgrad` command: its arguments, and its errors as single lines."""
 
 import argparse
+import contextlib
 import os
+import signal
 import sys
+import threading
 import traceback
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -13,7 +16,7 @@ from . import commands
 from .fit import fit
 from .terminal import complain, describe
 
-_INTERRUPTED = 130
+_INTERRUPTED, _TERMINATED = 128 + signal.SIGINT, 128 + signal.SIGTERM
 
 
 class _Parser(argparse.ArgumentParser):
@@ -87,6 +90,25 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+@contextlib.contextmanager
+def _terminating_as_ctrl_c(received: list[int]) -> Iterator[None]:
+    """So that SIGTERM, which a job scheduler sends, also ends a fit with its best result."""
+
+    def interrupt(number: int, _: object) -> None:
+        received.append(number)
+        raise KeyboardInterrupt
+
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, interrupt)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line on `argv`, by default the process's own; gives the exit status."""
     parser = _parser()
@@ -100,17 +122,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     if not hasattr(args, "run"):
         parser.error("a command is required: list, apply, grad, fit or check")
+    terminations: list[int] = []
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _terminating_as_ctrl_c(terminations):
             warnings.showwarning = lambda message, *_, **__: complain(str(message), "warning")
             # Halide says this of almost every decimal in a generator.
             warnings.filterwarnings("ignore", "The floating-point value", RuntimeWarning)
             status = args.run(args)
         sys.stdout.flush()
-        return status
+        return _TERMINATED if terminations else status
     except KeyboardInterrupt:
         complain("interrupted")
-        return _INTERRUPTED
+        return _TERMINATED if terminations else _INTERRUPTED
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1

@@ -26,6 +26,7 @@ class Call:
     relax: bool
     values: dict[str, Any] = field(default_factory=dict)  # Those given, and the rest's defaults.
     sources: dict[str, Path] = field(default_factory=dict)  # The files that values came from.
+    alphas: dict[str, np.ndarray] = field(default_factory=dict)  # Those of further images.
 
     @classmethod
     def of(cls, args: Namespace) -> "Call":
@@ -114,7 +115,14 @@ class Call:
             if dtype.kind in "iu" and self.is_image(name):
                 value = value * np.iinfo(dtype).max if self.relax else images.convert(value, dtype)
             arguments[name] = value
-        output, stored = self.filter.operator(**arguments), self.filter.output_type
+        size = values[self.first].shape[:2]
+        pictures = tuple(
+            name
+            for name, value in arguments.items()
+            if self.parameter(name).kind == "image"
+            and (self.is_image(name) or np.shape(value)[:2] == size)
+        )
+        output, stored = self.filter.with_images(pictures)(**arguments), self.filter.output_type
         if isinstance(output, tuple):
             raise ValueError(f"{self.name} has {len(output)} outputs; the command line needs one")
         return output / np.float32(np.iinfo(stored).max) if stored.kind in "iu" else output
@@ -145,7 +153,10 @@ class Call:
             elif self.filter.declared(name, "channel_counts") == (2,) and not files.is_npy(path):
                 self.values[name] = images.imread(path)  # The second channel is no alpha.
             else:
-                self.values[name] = files.read(path).colour
+                picture = files.read(path)
+                self.values[name] = picture.colour
+                if picture.alpha is not None and self.is_image(name):
+                    self.alphas[name] = picture.alpha
 
 
 def _parsed(text: str, parameter: Parameter) -> Any:

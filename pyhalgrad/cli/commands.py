@@ -4,6 +4,7 @@ import inspect
 import math
 import re
 from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from pyhalgrad import filters, transforms
 from pyhalgrad.checking import check_grads
 
 from . import files
+from .alpha import Layer, filtered
 from .call import REAL_KINDS, Call
 from .lookup import Filter, find, generators_in
 from .terminal import complain, describe
@@ -71,8 +73,7 @@ def apply(args: Namespace) -> int:
     call.require_values()
 
     def one(source: Path, out: Path) -> None:
-        image = files.read(source)
-        files.write(out, call(image.colour), image)
+        files.write(out, *filtered(call, files.read(source)))
 
     if not args.source.is_dir():
         files.check_output(args.out)
@@ -89,11 +90,12 @@ def apply(args: Namespace) -> int:
         [*sources, *call.sources.values()], [args.out / source.name for source in sources]
     )
     args.out.mkdir(parents=True, exist_ok=True)
+    files.name_skipped(args.source)
     status = 0
     for source in tqdm(sources, unit="image", disable=None):
         try:
             one(source, args.out / source.name)
-        except (ValueError, OSError) as error:  # One bad file does not hold up the others.
+        except (ValueError, OSError, MemoryError) as error:  # The other files are still done.
             message = describe(error)
             with tqdm.external_write_mode():
                 complain(message if source.name in message else f"{source}: {message}")
@@ -114,13 +116,18 @@ def grad(args: Namespace) -> int:
     files.check_output(args.out)
     files.protect([args.source, *call.sources.values()], [args.out])
     image = files.read(args.source)
+    layer = Layer(call, image)
+    prepared = layer.prepared(image.colour)
 
     def output(value: Any) -> Any:
-        return call(value) if name == call.first else call(image.colour, **{name: value})
+        return (layer(value) if name == call.first else layer(prepared, **{name: value}))[0]
 
-    at = image.colour if name == call.first else call.values[name]
+    at = prepared if name == call.first else layer.call.values[name]
     tangent = _direction(args.wrt, at) if element else np.ones_like(at) if np.ndim(at) else 1.0
+    tangent = layer.prepared(np.asarray(tangent)) if name == call.first else tangent
     result, derivative = transforms.jvp(output, (at,), (tangent,))
+    if layer.handling.kind == "premultiplied":
+        image = replace(image, alpha=layer(prepared)[1])
     if not np.ndim(result) and not element:
         derivative = transforms.grad(output)(at)
     if files.holds_values(args.out) or not np.ndim(derivative):

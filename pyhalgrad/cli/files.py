@@ -1,4 +1,4 @@
-"""IN and OUT: filters see float32 colour, and the rest of a file goes round them."""
+"""IN and OUT: a file as float32 colour and alpha, with what it takes to write another like it."""
 
 import os
 import sys
@@ -9,6 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from pyhalgrad import filters, images
+from pyhalgrad.whole_files import replacing
+
+from .terminal import complain
 
 PRINT = Path("-")
 
@@ -47,6 +50,7 @@ def read(path: Path) -> Source:
         return Source(images.convert(array, np.float32) if scaled else array.astype(np.float32))
     stored = images.read_stored(path)
     colour, alpha = images.split_alpha(stored.pixels)
+    alpha = None if alpha is None else images.convert(alpha, np.float32)
     return Source(images.convert(colour, np.float32), alpha, stored.pixels.dtype, stored.profile)
 
 
@@ -56,14 +60,13 @@ def write(path: Path, result: np.ndarray, like: Source) -> None:
     if path == PRINT:
         print(np.array2string(result, separator=", ", threshold=sys.maxsize, floatmode="unique"))
     elif holds_values(path):
-        with images.replacing(path) as file:
+        with replacing(path) as file:
             np.save(file, result)
     else:
         if result.ndim not in (2, 3) or result.shape[2:] not in ((), (1,), (3,)):
             found = f"has shape {result.shape}" if result.ndim else "is a number"
             raise ValueError(f"the result {found}, not a picture; make OUT a .npy file, or -")
-        if like.alpha is not None:
-            alpha = images.convert(like.alpha, np.promote_types(like.alpha.dtype, np.float32))
+        if (alpha := like.alpha) is not None:
             if alpha.shape != result.shape[:2]:
                 alpha = filters.resize(alpha, height=result.shape[0], width=result.shape[1])
             result = np.dstack([result, alpha])
@@ -73,7 +76,14 @@ def write(path: Path, result: np.ndarray, like: Source) -> None:
 def images_in(folder: Path) -> list[Path]:
     if found := images.image_files(folder):
         return found
+    name_skipped(folder)
     raise ValueError(f"{folder} holds no image files")
+
+
+def name_skipped(folder: Path) -> None:
+    for path in sorted(folder.iterdir()):
+        if reason := images.why_skipped(path):
+            complain(f"skipped {path}: {reason}", "warning")
 
 
 def check_output(path: Path) -> None:

@@ -2,7 +2,7 @@
 
 import signal
 from argparse import Namespace
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,10 @@ import numpy as np
 from pyhalgrad import fitting
 from pyhalgrad.fitting.datasets import Pairs
 
-from . import files, params_file
+from . import files, layer_pairs, params_file
+from .alpha import PLAIN, Handling, filtered
 from .call import Call
 from .figure import write_figure
-
-_MOST_ROUNDS = 50
-_LEAST_GAIN = 1e-4  # The share of the loss that a round must remove for another to follow.
 
 
 def fit(args: Namespace) -> int:
@@ -32,6 +30,8 @@ def fit(args: Namespace) -> int:
     files.protect([*pairs.inputs, *pairs.targets, *call.sources.values()], outputs)
     _match(call(image.colour), target.colour, pairs.inputs[0], pairs.targets[0])
     args.out.mkdir(parents=True, exist_ok=True)
+    for folder in filter(Path.is_dir, (args.source, args.target)):
+        files.name_skipped(folder)
 
     result = _solve(args, call, pairs, start)
     fixed = {
@@ -49,32 +49,31 @@ def fit(args: Namespace) -> int:
     }
     saved = params_file.Saved(call.name, call.relax, result.params, fixed)
     params_file.write(outputs[0], saved, report)
-    fitted = call(image.colour, **result.params)
-    files.write(outputs[1], fitted, image)
+    fitted, like = filtered(call, image, **result.params)
+    files.write(outputs[1], fitted, like)
     fitted = np.clip(fitted, 0, 1) if _is_clipped(target) else fitted
-    write_figure(outputs[2], image.colour, target.colour, fitted, result.history)
+    before, wanted, after = map(_over_grey, (image, target, replace(like, colour=fitted)))
+    write_figure(outputs[2], before, wanted, after, result.history)
 
     for name, value in result.params.items():
         print(f"{name} = {np.array2string(np.asarray(value), precision=6, threshold=20)}")
     print(f"{args.loss} {result.loss:.4g}: {result.message}")
     print(f"wrote {', '.join(path.name for path in outputs)} to {args.out}")
-    return 128 + signal.SIGINT if result.message.startswith("interrupted") else 0
+    return 128 + signal.SIGINT if _was_interrupted(result) else 0
 
 
 def _solve(args: Namespace, call: Call, pairs: Pairs, start: dict[str, Any]) -> fitting.Result:
-    """Fit, and refit for as long as the targets' clipped samples hold the parameters back.
-
-    Each round lowers the loss that forgives an output for passing a clipped target. Putting that
-    loss into one fit would need kernels other than the prebuilt ones.
-    """
-
-    def one_round(targets: Any, params: dict[str, Any], **options: Any) -> fitting.Result:
-        is_one = len(pairs) == 1  # One pair stays in memory; many are read as they are needed.
-        return fitting.fit(
+    def solve(chosen: list[Handling], init: dict[str, Any], **options: Any) -> fitting.Result:
+        problem: tuple[Any, Any, Any] = (
             call,
-            files.read(pairs.inputs[0]).colour if is_one else pairs.inputs,
-            targets[0] if is_one else targets,
-            params,
+            [*map(_input, pairs.inputs)],
+            [*map(_target, pairs.targets)],
+        )
+        if any(handling != PLAIN for handling in chosen):
+            problem = layer_pairs.problem(call, pairs, chosen)
+        return fitting.fit(
+            *problem,
+            init,
             loss=args.loss,
             method=args.method,
             learning_rate=args.learning_rate,
@@ -82,58 +81,51 @@ def _solve(args: Namespace, call: Call, pairs: Pairs, start: dict[str, Any]) -> 
             **options,
         )
 
-    targets = pairs.targets if len(pairs) > 1 else [files.read(pairs.targets[0]).colour]
-    result = one_round(targets, start, steps=args.steps, checkpoint=args.checkpoint)
+    chosen, otherwise = layer_pairs.handlings(call, pairs)
+    result = solve(chosen, start, steps=args.steps, checkpoint=args.checkpoint)
+    if not result.converged:
+        return result
     try:
-        if result.converged and _Unclipped(call, pairs, result.params).differs():
-            for _ in range(_MOST_ROUNDS):
-                steps = args.steps and max(args.steps - len(result.history), 0)
-                later = one_round(
-                    _Unclipped(call, pairs, result.params), result.params, steps=steps
-                )
-                settled = later.loss >= (1 - _LEAST_GAIN) * result.loss
-                result = replace(later, history=result.history + later.history)
-                if settled or not result.converged:
-                    break
+        # How alpha follows a filter can depend on its parameters: a kernel may come to sum to 0.
+        now, _ = layer_pairs.handlings(replace(call, values=call.values | result.params), pairs)
+        if now != chosen:
+            steps = args.steps and max(args.steps - len(result.history), 0)
+            later = solve(now, result.params, steps=steps)
+            result = replace(later, history=result.history + later.history)
+        if result.converged and otherwise != chosen:
+            other = solve(otherwise, start, steps=args.steps)
+            if _was_interrupted(other):
+                raise KeyboardInterrupt
+            result = other if other.loss < result.loss else result
     except KeyboardInterrupt:
-        return replace(result, converged=False, message="interrupted between rounds")
+        return replace(result, converged=False, message="interrupted while allowing for alpha")
     return result
+
+
+def _was_interrupted(result: fitting.Result) -> bool:
+    return result.message.startswith("interrupted")
+
+
+def _input(path: Path) -> Any:
+    """`fit` reads image files itself."""
+    return files.read(path).colour if files.is_npy(path) else path
+
+
+def _target(path: Path) -> Any:
+    if not files.is_npy(path):
+        return path
+    array = files.read_npy(path)
+    return array if array.dtype in (np.uint8, np.uint16) else files.read(path).colour
 
 
 def _is_clipped(image: files.Source) -> bool:
     return image.dtype is not None and image.dtype.kind in "bu"
 
 
-@dataclass(frozen=True)
-class _Unclipped:
-    """The targets, with the output for `params` wherever it passes their pure black or white.
-
-    A file of integers cuts off what lies beyond those. Taken at its word, it would make a fit
-    weaken a filter that overshoots: by a tenth, for the local Laplacian's alpha on a photograph.
-    """
-
-    call: Call
-    pairs: Pairs
-    params: dict[str, Any]
-
-    def __len__(self) -> int:
-        return len(self.pairs)
-
-    def __getitem__(self, index: int) -> np.ndarray:
-        return self._both(index)[1]
-
-    def differs(self) -> bool:
-        both = map(self._both, range(len(self)))
-        return any(not np.allclose(stored, unclipped, atol=1e-5) for stored, unclipped in both)
-
-    def _both(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        target = files.read(self.pairs.targets[index])
-        stored = target.colour
-        if not _is_clipped(target):
-            return stored, stored
-        output = self.call(files.read(self.pairs.inputs[index]).colour, **self.params)
-        beyond = ((stored == 0) & (output < 0)) | ((stored == 1) & (output > 1))
-        return stored, np.where(beyond, output, stored)
+def _over_grey(image: files.Source) -> np.ndarray:
+    if image.alpha is None or image.alpha.shape != image.colour.shape[:2]:
+        return image.colour
+    return 0.5 + (np.atleast_3d(image.colour) - 0.5) * image.alpha[..., None]
 
 
 def _free(call: Call, fixed: list[str]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import numpy as np
 from pyhalgrad import filters
 from pyhalgrad.backend import generators
 from pyhalgrad.operators import Operator, Parameter, operator
+from pyhalgrad.tracing.templates import Template
 
 from .terminal import unknown
 
@@ -19,10 +20,28 @@ class Filter:
     output_type: np.dtype = field(default=np.dtype(np.float32))
     # Plain GeneratorParams, which are given when the operator is made and not when it is called.
     generator_params: Mapping[str, Parameter] = field(default_factory=dict)
+    _by_images: dict[tuple[str, ...], Operator] = field(default_factory=dict)
 
     @property
     def parameters(self) -> dict[str, Parameter]:
         return {**self.operator.parameters, **self.generator_params}
+
+    @property
+    def generator(self) -> Any:
+        return self.operator._arguments[0]
+
+    def with_images(self, names: tuple[str, ...]) -> Operator:
+        """The operator, told which of its inputs are images unless it declares that itself."""
+        if self.operator._is_filter:
+            return self.operator
+        if names not in self._by_images:
+            self._by_images[names] = Operator(*self.operator._arguments[:-1], images=names)
+        return self._by_images[names]
+
+    def template(self, values: Mapping[str, Any]) -> Template:
+        """The pipeline's IR, for the options among `values`."""
+        options = (key for key, p in self.operator.parameters.items() if p.kind == "option")
+        return self.operator._variant(tuple((key, values[key]) for key in options))[1]
 
     def declared(self, name: str, fact: str) -> Any:
         """What the generator states about an input, such as "shape"; None if it does not."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pyhalgrad.images import replacing
+from pyhalgrad.whole_files import replacing
 
 from .terminal import unknown
 
