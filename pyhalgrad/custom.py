@@ -8,15 +8,25 @@ from typing import Any
 import numpy as np
 
 from .backend import annotations
-from .tracing import trees
+from .tracing import aliases, trees
 from .tracing.arrays import elementwise
 from .tracing.derivatives import mark, placeholder, with_rule
 from .tracing.values import Traced, is_foreign, lift, tracing
-from .tracing.views import broadcast_to
+from .tracing.views import broadcast_to, copy
 from .transforms import jit
 
 _EXPR_ORDERS = 4  # A generator is read once, before anyone knows what order will be asked of it.
 _SPARE_ORDERS = 2  # PyTorch or JAX may differentiate a traced graph again.
+_OVERWRITTEN = (
+    "a custom_jvp function has changed this array in place, and no rule covers the new values. "
+    "In that function, write `x = x + y` for `x += y`."
+)
+_STOPPED = aliases.View(
+    take=None,
+    put=None,
+    doubt="stop_gradient(x) shares its memory with x, and one of the two was changed in place. "
+    "Write `x = x + y` for `x += y`, or use `stop_gradient(x).copy()`.",
+)
 
 
 def stop_gradient(x: Any) -> Any:
@@ -26,19 +36,20 @@ def stop_gradient(x: Any) -> Any:
 
     def stopped(value: Any) -> Any:
         if isinstance(value, Traced):
-            return (
-                elementwise("stop_gradient", [value], value.dtype)
-                if value.dtype.kind == "f"
-                else _frozen(value)
-            )
+            now = lift(value)
+            return aliases.shared(_frozen(now), value, now, _STOPPED)
         return jit(stopped)(value) if is_foreign(value) else value
 
     return trees.map_leaves(stopped, x)
 
 
-def _frozen(integer: Traced) -> Traced:
-    """A plain copy, without the real image that may stand behind an integer one."""
-    return elementwise("astype", [integer], integer.dtype)
+def _frozen(x: Traced) -> Traced:
+    """An integer becomes a plain copy, without the real image that may stand behind it."""
+    return elementwise("stop_gradient" if x.dtype.kind == "f" else "astype", [x], x.dtype)
+
+
+def _on_traced(change: Callable[[Traced], Traced], values: Sequence[Any]) -> list[Any]:
+    return [change(x) if isinstance(x, Traced) else x for x in values]
 
 
 def _zero_like(x: Any) -> Any:
@@ -109,20 +120,31 @@ class custom_jvp:
             tracing.rule_budget = outer
 
     def _traced(self, rule: Callable | None, args: Sequence[Any]) -> Any:
-        given = trees.leaves(args)
+        given = _on_traced(lift, trees.leaves(args))
         moving = [x for x in given if isinstance(x, Traced) and x.dtype.kind == "f"]
         # Marks of its own let differentiation tell these stops from any that the user wrote.
         marks = {id(x): mark(x)[0] for x in moving}
-        stopped = stop_gradient(trees.with_leaves(args, (marks.get(id(x), x) for x in given)))
-        result = trees.map_leaves(lift, self.f(*stopped))
+        stopped = _on_traced(lambda x: _frozen(marks.get(id(x), x)), given)
+        stopped = [stop_gradient(x) if is_foreign(x) else x for x in stopped]
+        result = trees.map_leaves(lift, self.f(*trees.with_leaves(args, stopped)))
         if rule is None:
             sums = [x.sum() for x in moving]
-            return trees.map_leaves(lambda y: elementwise("no_rule", [y, *sums], y.dtype), result)
-        blanks = {id(x): placeholder(x) for x in moving}
+            result = trees.map_leaves(lambda y: elementwise("no_rule", [y, *sums], y.dtype), result)
+        else:
+            result = self._with_rule(result, rule, args, given, marks)
+        for argument, seen in zip(trees.leaves(args), stopped, strict=True):
+            if isinstance(seen, Traced) and aliases.is_written(seen):
+                aliases.forbid(argument, _OVERWRITTEN)
+        return result
+
+    @staticmethod
+    def _with_rule(
+        result: Any, rule: Callable, args: Sequence[Any], given: list[Any], marks: dict[int, Traced]
+    ) -> Any:
+        blanks = {id(x): placeholder(x) for x in given if id(x) in marks}
         tangents = [blanks[id(x)] if id(x) in blanks else _zero_like(x) for x in given]
-        found = trees.leaves_like(
-            result, rule(args, trees.with_leaves(args, tangents))[1], "the rule's tangent"
-        )
+        own = (trees.with_leaves(args, _on_traced(copy, values)) for values in (given, tangents))
+        found = trees.leaves_like(result, rule(*own)[1], "the rule's tangent")
         pairs = [(marked, blanks[key]) for key, marked in marks.items()]
         ruled = (
             with_rule(y, broadcast_to(d, y.shape), pairs)

@@ -2,15 +2,16 @@
 
 import functools
 import operator
-import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from . import frameworks  # noqa: F401  (A child forked during a later import would wait for ever.)
 from .errors import NotDifferentiableError
 from .operators import Operator
+from .target import memory_limit
 from .tracing import trees, views
 from .tracing.arrays import one, scale_to_unit
 from .tracing.derivatives import (
@@ -50,13 +51,29 @@ def finish(tree: Any) -> Any:
     return trees.map_leaves(lambda x: next(values) if isinstance(x, Traced) else x, tree)
 
 
-def _marked(x: Any, name: ArgumentName) -> tuple[Traced, Traced]:
+def _marked(x: Any, name: ArgumentName, extent: traced) -> tuple[Traced, Traced]:
     # Looking a name up takes longer than a small call does, so only a failure does it.
     try:
         value = lift(x, f"argument {name.path[0]}")
     except (TypeError, ValueError):
         value = None
-    return mark(lift(x, f"'{name}'") if value is None else value, Label(name.path[-1], name))
+    value = lift(x, f"'{name}'") if value is None else value
+    marked, shown = mark(value, Label(name.path[-1], name))
+    extent.note_argument(x, value, shown, name)
+    return marked, shown
+
+
+def _present(tree: Any) -> Any:
+    """What the outermost function has returned, after its writes in place."""
+    if tracing.depth > 1 or not tracing.rewritten:
+        return tree
+    return trees.map_leaves(lambda x: lift(x) if isinstance(x, Traced) else x, tree)
+
+
+def _output(y: Any) -> Traced:
+    value = lift(y, "the function's result")
+    is_rewritten = isinstance(y, Traced) and value is not y
+    return views.copy(y) if is_rewritten and tracing.depth > 1 else value
 
 
 def _positions(argnums: Argnums, count: int) -> tuple[bool, Sequence[int]]:
@@ -89,19 +106,19 @@ class _Trace:
         self.marks: list[Traced] = []
         self.aux: Any
         given = list(args)
-        with traced(order=1):
+        with traced(order=1) as extent:
             for i in numbers:
                 seen = []
                 for path, x in trees.paths(args[i], (i,)):
-                    marked, shown = _marked(x, ArgumentName(f, path))
+                    marked, shown = _marked(x, ArgumentName(f, path), extent)
                     self.marks.append(marked)
                     seen.append(shown)
                 given[i] = trees.with_leaves(args[i], seen)
             result = f(*given, **named)
             if has_aux and not (isinstance(result, tuple) and len(result) == 2):
                 raise TypeError("with has_aux, the function must return a pair (value, aux)")
-            result, self.aux = result if has_aux else (result, None)
-            self.result = trees.map_leaves(lambda y: lift(y, "the function's result"), result)
+            result, self.aux = (result[0], _present(result[1])) if has_aux else (result, None)
+            self.result = trees.map_leaves(_output, result)
         self.outputs: list[Traced] = trees.leaves(self.result)
         for y in self.outputs:
             if y.dtype.kind != "f":
@@ -125,16 +142,20 @@ def _matching(model: Any, like: Sequence[Traced], tree: Any, name: str) -> list[
     return [scale_to_unit(x) for x in values]
 
 
-def lift_arguments(tree: Any) -> Any:
+def lift_arguments(tree: Any, extent: traced | None = None) -> Any:
     """Arrays and floats are traced. Integers and other values stay as they are, for Python."""
 
     def lifted(path: tuple, x: Any) -> Any:
-        is_numbers = isinstance(x, list) and np.asarray(x).dtype.kind == "f"
-        return (
-            lift(x, f"argument {path[0]!r}" if path else "an operand")
-            if is_numbers or isinstance(x, float | np.ndarray | np.floating) or is_foreign(x)
-            else x
+        is_numbers = isinstance(x, list) and (
+            any(map(is_foreign, x)) or np.asarray(x).dtype.kind == "f"
         )
+        if not (is_numbers or isinstance(x, float | np.ndarray | np.floating) or is_foreign(x)):
+            return x
+        name = f"argument {path[0]!r}" if path else "an operand"
+        value = lift(x, name)
+        if extent:
+            extent.note_argument(x, value, value, name)
+        return value
 
     return trees.with_leaves(tree, (lifted(*found) for found in trees.paths(tree)))
 
@@ -145,8 +166,8 @@ def jit(f: Callable) -> Callable:
     @functools.wraps(f, updated=())
     @_uncompiled
     def fused(*args: Any, **named: Any) -> Any:
-        with traced(order=0):
-            result = f(*lift_arguments(args), **lift_arguments(named))
+        with traced(order=0) as extent:
+            result = _present(f(*lift_arguments(args, extent), **lift_arguments(named, extent)))
         return finish(result)
 
     return fused
@@ -296,7 +317,7 @@ def hvp(f: Callable, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple:
 def _block(y: Traced, x: Traced) -> Traced:
     """One output's derivative in one input, in the mode that needs fewer passes."""
     size = y.size * x.size * y.dtype.itemsize
-    if size > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2:
+    if size > memory_limit() // 2:
         raise MemoryError(
             f"a dense derivative of shape {y.shape + x.shape} has {y.size * x.size:,} elements and "
             f"needs {size / 1e9:,.1f} GB. Use jvp, vjp or hvp for products with it, or "

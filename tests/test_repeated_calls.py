@@ -19,7 +19,7 @@ def assert_close(found, expected):
         np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("framework", ["numpy", "torch"])
+@pytest.mark.parametrize("framework", ["numpy", "torch", "jax.numpy"])
 def test_each_pullback_of_an_operator_keeps_its_own_primals(framework):
     convert = pytest.importorskip(framework).asarray
     rng, pending = np.random.default_rng(0), []

@@ -1,14 +1,18 @@
 """NumPy on traced values: each function against NumPy itself, and its slope against differences."""
 
 import math
+from unittest import mock
 
+import halide as hl
 import numpy as np
 import pytest
 import scipy.special
 from interpreter import interpreted
+from random_numpy import assert_agrees
 
 import pyhalgrad as phg
-from pyhalgrad.tracing.arrays import ELEMENTWISE
+from pyhalgrad import filters
+from pyhalgrad.tracing.formulas import ELEMENTWISE
 from pyhalgrad.tracing.functions import FUNCTIONS
 
 RNG = np.random.default_rng(0)
@@ -260,3 +264,154 @@ def test_bad_shapes_and_indices_fail_as_in_numpy():
         phg.jit(lambda a: a + a.T)(A)
     with pytest.raises(IndexError, match=r"6.*axis 0"):
         phg.jit(lambda a: a[6])(A)
+
+
+class Tagged(np.ndarray):
+    def __array_finalize__(self, source):
+        self.tag = getattr(source, "tag", None)
+
+
+class InDegrees(np.ndarray):
+    def __array_ufunc__(self, ufunc, method, *args, **options):
+        return NotImplemented
+
+
+ENTRIES = {
+    "an argument": lambda x: phg.jit(lambda a: a.mean())(x),
+    "a primal": lambda x: phg.grad(lambda a: a.mean())(x),
+    "an operand": lambda x: phg.grad(lambda gain: np.mean(gain * x))(1.0),
+    "a function's operand": lambda x: phg.jit(lambda a: np.stack([a, x]))(A[0]),
+    "a tangent": lambda x: phg.jvp(np.sin, (A[0],), (x,)),
+    "a cotangent": lambda x: phg.vjp(np.sin, A[0])[1](x),
+    "an image": lambda x: filters.vignette(x, 0.5),
+}
+
+
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+@pytest.mark.parametrize("enter", ENTRIES.values(), ids=ENTRIES)
+def test_arrays_that_compute_differently_are_refused(enter):
+    np.testing.assert_equal(enter(A[0].view(Tagged)), enter(A[0]))
+    with pytest.raises(TypeError, match="mask would be lost"):
+        enter(np.ma.masked_less(A[0], 0.5))
+    for kind in (np.matrix, InDegrees):
+        with pytest.raises(TypeError, match=f"is a {kind.__name__}.*np.asarray"):
+            enter(A[0].view(kind))
+
+
+def test_what_an_array_would_misrepresent_is_refused():
+    moved = hl.Buffer(A[0])
+    moved.set_min([0, 2])
+    with pytest.raises(ValueError, match="starts at 2 in its dimension 1"):
+        phg.grad(np.sum)(moved)
+    with pytest.raises(TypeError, match="masked"):
+        phg.jit(lambda a: a + np.ma.masked)(A)
+    with pytest.raises(TypeError, match="real number"):
+        phg.jit(np.sum)(A.astype(pytest.importorskip("ml_dtypes").float8_e5m2))
+
+
+def test_compiled_calls_keep_the_gradients_of_a_list_of_tensors():
+    torch = pytest.importorskip("torch")
+    gains = [torch.tensor(gain, requires_grad=True) for gain in (1.0, 2.0, 3.0)]
+    phg.jit(lambda a: np.sum(a * gains))(A).backward()
+    np.testing.assert_allclose([gain.grad for gain in gains], A.sum((0, 1)), 1e-6)
+
+
+def test_a_ufunc_is_not_taken_for_numpys_by_its_name():
+    impostor = mock.Mock(np.ufunc, __name__="square")
+    with pytest.raises(TypeError, match="not supported"):
+        phg.jit(lambda a: a.__array_ufunc__(impostor, "__call__", a))(A)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i2", "i4", "i8", "u8"])
+def test_python_ints_beyond_a_type_never_wrap(dtype):
+    low, high = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+    x = np.array([low, 1, 100, high - 1, high], dtype)
+    for n in (low - 1, high + 1, 10**30):
+        for f in (np.less, np.equal, lambda a, n: np.clip(a, min(n, 0), max(n, 7)), np.divide):
+            assert_like_numpy(f, x, n)
+        for f in (np.multiply, np.maximum, np.full_like, lambda a, n: np.where(a, a, n)):
+            with pytest.raises(OverflowError, match="out of bounds"):
+                phg.jit(f)(x, n)
+
+
+def test_compiled_integers_that_depend_on_values_are_checked():
+    scaled = phg.jit(lambda a, gain: a + (gain > 1) * 300)
+    np.testing.assert_array_equal(scaled(BYTES, 0.5), BYTES, strict=True)
+    with pytest.raises(ValueError, match="out of bounds for uint8: 300"):
+        scaled(BYTES, 1.5)
+    x = np.int32([[3, -7, 2]] * 7)
+    np.testing.assert_array_equal(phg.jit(np.power)(x, x + 28), x ** (x + 28), strict=True)
+    with pytest.raises(ValueError, match=r"negative integer powers.* -7"):
+        phg.jit(np.power)(x, x)
+
+
+@pytest.mark.parametrize("wrap", [int, np.uint64, lambda n: np.array(n, np.uint64)])
+def test_compiled_64_bit_scalars_keep_their_bits(wrap):
+    x, seed, f = hl.Var("x"), hl.Param(hl.UInt(64), "seed"), hl.Func("f")
+    f[x] = seed - hl.u64(x)
+    counted = phg.operator(f, inputs=[seed], shape=(3,))
+    for n in (5, 2**53 + 1, 2**60 + 77, 2**60 + 78, 2**64 - 1):
+        wanted = np.uint64([n, n - 1, n - 2])
+        np.testing.assert_array_equal(counted(wrap(n)), wanted, strict=True)
+        got = phg.jit(lambda a, n: (n - a[0], a[1] == n))(np.uint64([[0, 1, 2], wanted]), wrap(n))
+        np.testing.assert_equal(got, (wanted, [True, False, False]))
+    assert_like_numpy(lambda a: a + (-(2**62) - 1), np.int64([1, 2]), rtol=0)
+
+
+def test_integers_do_not_wrap_in_norm_and_isclose():
+    assert_like_numpy(np.linalg.norm, BYTES)
+    assert_like_numpy(lambda a, b: np.isclose(a, b, atol=40), BYTES, BYTES[::-1].copy())
+
+
+def exact_cases(dtype):
+    """Arguments for which each function's result is a float exactly, or NumPy's is well defined."""
+    n, ends = np.arange(-20, 21), np.finfo(dtype)
+    edges = [0.0, -0.0, 0.1, 1, -1, 2.5, -7, 1e20, ends.max, ends.tiny, np.inf, -np.inf, np.nan]
+    pairs = [x.ravel() for x in np.meshgrid(edges, edges)]
+    cases = {
+        np.log2: [2.0**n],
+        np.log10: [10.0 ** np.arange(11)],
+        np.exp2: [n],
+        np.cbrt: [n**3],
+        np.power: [n, n % 5],
+        np.hypot: [np.ldexp(side, n * 6) for side in (3.0, 4.0)],
+        np.mean: [np.full(49, 3)],
+        np.var: [np.full(49, 3)],
+        **dict.fromkeys([np.remainder, np.floor_divide, np.fmod, np.heaviside], pairs),
+        **dict.fromkeys([np.sign, np.negative, np.rint, np.modf], pairs[:1]),
+    }
+    cases = {f: tuple(x.astype(dtype) for x in args) for f, args in cases.items()}
+    return cases | {
+        np.ldexp: (pairs[0].astype(dtype), np.resize([0, 3, -130, 200, 1100, -(2**31)], 169))
+    }
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_compiled_functions_are_exact_where_numpys_are(dtype):
+    cases = exact_cases(dtype)
+    found = phg.jit(lambda cases: {f: f(*args) for f, args in cases.items()})(cases)
+    with np.errstate(all="ignore"):
+        for f, args in cases.items():
+            # In float32, NumPy itself misses some of these whole numbers.
+            wanted = np.rint(f(*args)) if f in (np.log10, np.cbrt) else f(*args)
+            assert_agrees(f.__name__, found[f], wanted, None)
+
+
+@pytest.mark.parametrize(
+    ("f", "slope", "points"),
+    [
+        (scipy.special.expit, lambda x: 0.25 / np.cosh(x / 2) ** 2, [-80, -50, 0, 20, 80]),
+        (lambda x: np.logaddexp(x, 0), scipy.special.expit, [-80, -1, 0, 80, 1e30]),
+        (
+            np.sinc,
+            lambda x: -np.pi * scipy.special.spherical_jn(1, np.pi * x),
+            [0, 1e-4, 4e-3, 0.3],
+        ),
+        (lambda x: np.hypot(x, x), lambda x: np.sign(x) * 2**0.5, [-1e30, 1e-30, 0, 2]),
+        (lambda x: x % 0.5 + np.modf(x)[0], lambda x: 2 + 0 * x, [-1, 0, 0.25, 3]),
+        (lambda x: x**-7, lambda x: -7 * x**-8, [-3, 0.01, 2e4]),
+    ],
+)
+def test_compiled_float32_slopes_are_accurate_at_awkward_points(f, slope, points):
+    x = np.float32(points)
+    np.testing.assert_allclose(phg.grad(lambda x: f(x).sum())(x), slope(x.astype(float)), 2e-6)

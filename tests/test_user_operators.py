@@ -206,7 +206,6 @@ ORDERS = {
     "big_endian": lambda a: a.astype(">f4"),
     "read_only": lambda a: np.broadcast_to(a, a.shape),
     "unaligned": lambda a: np.frombuffer(b"\0" + a.tobytes(), a.dtype, offset=1).reshape(a.shape),
-    "masked": np.ma.asarray,
 }
 
 

@@ -2,173 +2,24 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from ..ir.expr import ZERO, Expr, const, rvar, var
+from ..ir.expr import ZERO, const, rvar, var
 from ..ir.func import Func, define, reduce
-from ..ir.simplify import apply, cast, eq, maximum, minimum, reinterpret, select
-from ..ir.types import BOOL, F64, LIBRARY, Op
+from ..ir.integers import wrapped
+from ..ir.program import Requirement
+from ..ir.simplify import apply, cast
+from ..ir.types import F32, F64, I64, Op
+from . import views
+from .formulas import ELEMENTWISE, converted
 from .lowering import Lowering, Step
-from .values import FLOAT32, OWN, Link, Traced, lift, same_axes, tracing
+from .values import FLOAT32, FLOAT64, OWN, Link, Traced, leaf, lift, same_axes, tracing
 
 WHITE = {np.dtype("uint8"): 255, np.dtype("uint16"): 65535}
-
-
-def _unary(op: Op) -> Callable[[Expr], Expr]:
-    return lambda a: apply(op, a) if a.type.is_float else a
-
-
-def _log(a: Expr) -> Expr:
-    return apply(Op.LOG, a)
-
-
-def _exp(a: Expr) -> Expr:
-    return apply(Op.EXP, a)
-
-
-def _near_zero(a: Expr, series: Sequence[float], elsewhere: Expr) -> Expr:
-    """Where `elsewhere` would cancel, a power series that starts with `a`."""
-    value = const(series[-1], a.type)
-    for coefficient in reversed(series[:-1]):
-        value = value * a + coefficient
-    return select(apply(Op.ABS, a) < (0.02 if a.type == F64 else 0.2), value * a, elsewhere)
-
-
-def _log1p(a: Expr) -> Expr:
-    return _near_zero(a, [(-1) ** n / (n + 1) for n in range(10)], _log(1 + a))
-
-
-def _sign(a: Expr) -> Expr:
-    return cast(a.type, a > 0) - cast(a.type, a < 0)
-
-
-def _sign_bit(a: Expr) -> Expr:
-    return reinterpret(a.type._replace(kind="i"), a) < 0
-
-
-def _floor_divide(a: Expr, b: Expr) -> Expr:
-    return apply(Op.FLOOR, a / b) if a.type.is_float else select(b < 0, (0 - a) // (0 - b), a // b)
-
-
-def _remainder(a: Expr, b: Expr) -> Expr:
-    return a % b if a.type.is_float else select(eq(b, 0), 0, a - b * _floor_divide(a, b))
-
-
-def _power(a: Expr, b: Expr) -> Expr:
-    real = a.type if a.type.is_float else F64
-    value = apply(Op.POW, cast(real, a), cast(real, b))
-    return value if a.type.is_float else cast(a.type, apply(Op.ROUND, value))
-
-
-def _is_nan(a: Expr) -> Expr:
-    return apply(Op.IS_NAN, cast(a.type if a.type.is_float else F64, a))
-
-
-def _is_finite(a: Expr) -> Expr:
-    return apply(Op.IS_FINITE, cast(a.type if a.type.is_float else F64, a))
-
-
-def _passing_nan(extreme: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Expr]:
-    """Halide's min and max may drop a NaN. Its bits are tested, which leaves fast maths on."""
-
-    def is_nan(a: Expr) -> Expr:
-        word = a.type._replace(kind="i")
-        infinity = np.array(np.inf, a.type.dtype).view(word.dtype).item()
-        return (reinterpret(word, a) & const(word.limits[1], word)) > infinity
-
-    def kept(a: Expr, b: Expr) -> Expr:
-        if not a.type.is_float:
-            return extreme(a, b)
-        return select(is_nan(a) | is_nan(b), math.nan, extreme(a, b))
-
-    return kept
-
-
-def _truth(a: Expr) -> Expr:
-    return a if a.type == BOOL else ~eq(a, 0)
-
-
-def _softplus(a: Expr, b: Expr) -> Expr:
-    top = apply(Op.CUSTOM, maximum(a, b))  # It cancels, so it needs no derivative.
-    return top + _log1p(
-        select(a > b, _exp(a - top) - 1 + _exp(b - top), _exp(b - top) - 1 + _exp(a - top))
-    )
-
-
-_ARC = {"asin": "arcsin", "acos": "arccos", "atan": "arctan"}
-ELEMENTWISE: dict[str, Callable[..., Expr]] = {
-    **{
-        _ARC.get(op[:4], op[:4]) + op[4:]: _unary(op)
-        for op in LIBRARY - {Op.POW, Op.ATAN2, Op.ROUND}
-    },
-    "add": lambda a, b: a | b if a.type == BOOL else a + b,
-    "subtract": Expr.__sub__,
-    "multiply": lambda a, b: a & b if a.type == BOOL else a * b,
-    "divide": Expr.__truediv__,
-    "floor_divide": _floor_divide,
-    "remainder": _remainder,
-    "fmod": lambda a, b: _sign(a) * (apply(Op.ABS, a) % apply(Op.ABS, b)),
-    "power": _power,
-    "float_power": _power,
-    "negative": lambda a: 0 - a,
-    "positive": lambda a: a,
-    "conjugate": lambda a: a,
-    "absolute": lambda a: apply(Op.ABS, a),
-    "fabs": lambda a: apply(Op.ABS, a),
-    "sign": _sign,
-    "copysign": lambda a, b: select(_sign_bit(b), -apply(Op.ABS, a), apply(Op.ABS, a)),
-    "heaviside": lambda a, b: select(eq(a, 0), b, cast(a.type, a > 0)),
-    "square": lambda a: a * a,
-    "reciprocal": lambda a: 1 / a,
-    "cbrt": lambda a: _sign(a) * _power(apply(Op.ABS, a), const(1 / 3, a.type)),
-    "rint": _unary(Op.ROUND),
-    "exp2": lambda a: _exp(a * math.log(2)),
-    "expm1": lambda a: _near_zero(a, [1 / math.factorial(n + 1) for n in range(8)], _exp(a) - 1),
-    "log2": lambda a: _log(a) * (1 / math.log(2)),
-    "log10": lambda a: _log(a) * (1 / math.log(10)),
-    "log1p": _log1p,
-    "logaddexp": _softplus,
-    "logaddexp2": lambda a, b: _softplus(a * math.log(2), b * math.log(2)) / math.log(2),
-    "expit": lambda a: 1 / (1 + _exp(-a)),
-    "arctan2": lambda a, b: apply(Op.ATAN2, a, b),
-    "hypot": lambda a, b: apply(Op.SQRT, a * a + b * b),
-    **dict.fromkeys(("deg2rad", "radians"), lambda a: a * (math.pi / 180)),
-    **dict.fromkeys(("rad2deg", "degrees"), lambda a: a * (180 / math.pi)),
-    "maximum": _passing_nan(maximum),
-    "minimum": _passing_nan(minimum),
-    "fmax": lambda a, b: select(_is_nan(a), b, select(_is_nan(b), a, maximum(a, b))),
-    "fmin": lambda a, b: select(_is_nan(a), b, select(_is_nan(b), a, minimum(a, b))),
-    "less": Expr.__lt__,
-    "less_equal": Expr.__le__,
-    "greater": Expr.__gt__,
-    "greater_equal": Expr.__ge__,
-    "equal": eq,
-    "not_equal": lambda a, b: ~eq(a, b),
-    "isnan": _is_nan,
-    "isfinite": _is_finite,
-    "isinf": lambda a: ~_is_finite(a) & ~_is_nan(a),
-    "logical_and": lambda a, b: _truth(a) & _truth(b),
-    "logical_or": lambda a, b: _truth(a) | _truth(b),
-    "logical_xor": lambda a, b: apply(Op.XOR, _truth(a), _truth(b)),
-    "logical_not": lambda a: ~_truth(a),
-    "bitwise_and": Expr.__and__,
-    "bitwise_or": Expr.__or__,
-    "bitwise_xor": lambda a, b: apply(Op.XOR, a, b),
-    "invert": Expr.__invert__,
-    "left_shift": lambda a, b: apply(Op.SHIFT_LEFT, a, b),
-    "right_shift": lambda a, b: apply(Op.SHIFT_RIGHT, a, b),
-    "signbit": _sign_bit,
-    "ldexp": lambda a, b: a * _power(const(2, a.type), b),
-    "where": lambda c, a, b: select(_truth(c), a, b),
-    "astype": lambda a: a,
-    "first": lambda a, like: a,
-    "stop_gradient": lambda a: apply(Op.CUSTOM, a),
-    "no_rule": lambda a, *others: apply(Op.NO_RULE, a, *others),
-}
 
 
 def _elementwise(lowering: Lowering, step: Step, *inputs: Func) -> Func:
@@ -177,12 +28,10 @@ def _elementwise(lowering: Lowering, step: Step, *inputs: Func) -> Func:
         f[[ZERO if f.rank - 1 - d in ones else var(d) for d in range(f.rank)]]
         for f, ones in zip(inputs, stretched, strict=True)
     ]
-    type, value = lowering.type(step.dtype), ELEMENTWISE[name](*operands)
-    return define(
-        inputs[0].name if name == "astype" else name,
-        step.ndim,
-        _truth(value) if type == BOOL else cast(type, value),
-    )
+    if name != "no_rule":  # As in NumPy, float16 is computed in float32 and then rounded.
+        operands = [cast(F32, a) if a.type.dtype == np.float16 else a for a in operands]
+    value = converted(lowering.type(step.dtype), wrapped(ELEMENTWISE[name](*operands)))
+    return define(inputs[0].name if name == "astype" else name, step.ndim, value)
 
 
 @lru_cache(maxsize=4096)
@@ -228,10 +77,72 @@ def real_behind(x: Traced) -> Traced | None:
     return x.inputs[0] if x.rule is _integer_view and x.dtype in WHITE else None
 
 
+def on_reals(move: Callable[..., Traced], options: Sequence[Traced]) -> Traced:
+    """`move(*options)`, which picks among the elements of arrays of one type.
+
+    Where some are integer images that are being differentiated, the result keeps a real behind it.
+    """
+    if all([real_behind(x) is None for x in options]):
+        return move(*options)
+    reals, dtype = list(map(scale_to_unit, options)), options[0].dtype
+    widest = np.result_type(*(x.dtype for x in reals))
+    return as_integer(move(*(astype(x, widest) for x in reals)), dtype, WHITE[dtype])
+
+
+def _from_halves(lowering: Lowering, step: Step, high: Func, low: Func) -> Func:
+    word = I64._replace(kind="u")
+    bits = cast(word, high.here) * 2**32 + cast(word, low.here)
+    return define("integer", 0, cast(lowering.type(step.dtype), bits))
+
+
+def from_halves(number: int, dtype: np.dtype) -> Traced:
+    halves = [leaf(float(half), (), FLOAT64) for half in divmod(number % 2**64, 2**32)]
+    return Traced(_from_halves, None, halves, (), dtype)
+
+
+def _limited(lowering: Lowering, step: Step, f: Func) -> Func:
+    low, high, message = step.params
+    for op, limit in ((Op.MIN, low), (Op.MAX, high)):
+        if f.type.limits[0] < limit < f.type.limits[1]:
+            point = [rvar(d) for d in range(f.rank)]
+            box = lowering.box(step.inputs[0])
+            extreme = reduce(op.value, op, 0, box, f[point]).here if f.rank else f.here
+            holds = extreme >= limit if op is Op.MIN else extreme <= limit
+            lowering.requirements.append(Requirement(holds, (message, ""), (extreme,)))
+    return f
+
+
+def limited(x: Traced, low: float, high: float, message: str) -> Traced:
+    """The integers `x`. If one is out of range, the call raises a ValueError that ends with it."""
+    return Traced(_limited, (low, high, message), [x], x.shape, x.dtype, same_axes(x.ndim))
+
+
+def is_python_int(x: Traced) -> bool:
+    return x.is_weak and not x.ndim and x.dtype.kind in "iu"
+
+
+@cache
+def limits(dtype: np.dtype) -> tuple[int, int]:
+    return np.iinfo(dtype).min, np.iinfo(dtype).max
+
+
+def _python_int_for(x: Traced, dtype: np.dtype) -> Traced:
+    """A Python int never wraps."""
+    if dtype.kind not in "iu":  # As a float, so that 2 and 2.5 make the same program.
+        return x if x.number is None else lift(float(x.number))
+    low, high = limits(dtype)
+    if x.number is None:
+        return limited(x, low, high, f"a Python integer is out of bounds for {dtype}: ")
+    if not low <= x.number <= high:
+        raise OverflowError(f"Python integer {x.number} out of bounds for {dtype}")
+    return x
+
+
 def astype(x: Traced, dtype: Any) -> Traced:
+    """`x` itself, if it has that type."""
     dtype = dtype if isinstance(dtype, np.dtype) else np.dtype(dtype)
-    if x.is_weak and type(x.number) is int and x.rule is None and dtype.kind == "f":
-        x = lift(float(x.number))  # So that 2 and 2.5 make the same program.
+    if x.is_weak and is_python_int(x):
+        x = _python_int_for(x, dtype)
     if x.dtype == dtype:
         return x
     if dtype.kind == "f" and (real := real_behind(x)) is not None:
@@ -262,7 +173,7 @@ def as_real(x: Any) -> Any:
     if value.dtype not in WHITE:
         return x
     if tracing.depth or isinstance(x, Traced):
-        return scale_to_unit(value)
+        return views.copy(scale_to_unit(value))
     return (
         x / np.float32(WHITE[value.dtype]) if isinstance(x, np.ndarray) else x / WHITE[value.dtype]
     )
@@ -288,14 +199,14 @@ def reduced_axes(x: Traced, axis: Any) -> tuple[int, ...]:
 def _mean(lowering: Lowering, step: Step, f: Func) -> Func:
     summed, extents = _reduction(lowering, step, f), lowering.extents(step.inputs[0])[::-1]
     count = math.prod((cast(F64, extents[a]) for a in step.params[1]), start=const(1, F64))
-    return define("mean", summed.rank, summed.here * cast(summed.type, 1 / count))
+    return define("mean", summed.rank, summed.here / cast(summed.type, count))
 
 
 def reduction(op: Op, x: Traced, axes: tuple[int, ...], is_mean: bool = False) -> Traced:
     kept = [axis for axis in range(x.ndim) if axis not in axes]
     links: list[Link] = [((OWN, new), (0, old)) for new, old in enumerate(kept)]
     shape, rule = [x.shape[axis] for axis in kept], _mean if is_mean else _reduction
-    return Traced(rule, (op, axes), [x], shape, x.dtype, links) if axes else x
+    return Traced(rule, (op, axes), [x], shape, x.dtype, links) if axes else views.copy(x)
 
 
 def _one(lowering: Lowering, step: Step) -> Func:

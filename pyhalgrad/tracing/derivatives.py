@@ -15,7 +15,7 @@ from ..errors import NotDifferentiableError
 from ..ir.batch import batch
 from ..ir.expr import ZERO, Expr, const, rvar, var, variables
 from ..ir.func import Func, array, define, reduce
-from ..ir.simplify import all_of, apply, cast, eq, total
+from ..ir.simplify import all_of, apply, cast, eq, select, total
 from ..ir.types import I32, Op
 from ..ir.walk import Transformer, funcs, nodes
 from .arrays import WHITE, as_integer, astype, scale_to_unit
@@ -150,9 +150,8 @@ def placeholder(like: Traced) -> Traced:
 
 def _on_basis(lowering: Lowering, step: Step, f: Func, given: Func) -> Func:
     n = given.rank
-    basis = define(
-        "basis", 2 * n, cast(given.type, all_of(eq(var(d), var(n + d)) for d in range(n)))
-    )
+    is_unit = all_of(eq(var(d), var(n + d)) for d in range(n))
+    basis = define("basis", 2 * n, select(is_unit, const(1, given.type), 0))
     for rank in range(n + 1, 2 * n + 1):
         wider = (
             basis

@@ -1,134 +1,122 @@
-"""NumPy's functions on traced values."""
+"""NumPy's functions on traced values.
+
+Where NumPy gives a new array, so must these: a node that no other name refers to.
+"""
 
 import inspect
 import math
+import operator
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from ..ir.types import Op
-from . import arrays, views
-from .values import FLOAT32, FLOAT64, Traced, lift, unsupported
+from . import aliases, arrays, ufuncs, views
+from .values import FLOAT32, FLOAT64, Traced, is_real_type, lift, unsupported
 
-_PYTHON_TYPES = {"f": float, "i": int, "b": np.dtype(bool)}
-_COMPARISONS = {"less", "less_equal", "greater", "greater_equal", "equal", "not_equal"}
-
-
-def _kind(x: Traced) -> Any:
-    """What NumPy's promotion rules see: a Python number has a kind, but no width."""
-    return _PYTHON_TYPES[x.dtype.kind] if x.is_weak and not x.ndim else x.dtype
+_UINT8 = np.dtype("uint8")
 
 
-def _converted(x: Traced, dtype: np.dtype) -> Traced:
-    if x.dtype is dtype:
+def _real_type(dtype: Any) -> np.dtype:
+    dtype = np.dtype(dtype)
+    if not is_real_type(dtype) or not dtype.isnative:
+        raise unsupported(f"the type {dtype}")
+    return dtype
+
+
+def _astype(x: Traced, dtype: Any, /, *, copy: bool = True) -> Traced:
+    value, dtype = lift(x), _real_type(dtype)
+    if value.dtype == dtype and not (copy or value.is_weak):
         return x
-    result = arrays.astype(x, dtype)
-    result.is_weak = x.is_weak
-    return result
-
-
-def _whole_power(x: Traced, n: int) -> Traced:
-    if n < 0:
-        return 1.0 / _whole_power(x, -n)
-    if n < 2:
-        return x if n else _full_like(x, 1)
-    half = call_ufunc(np.square, [_whole_power(x, n // 2)])
-    return half * x if n % 2 else half
-
-
-@cache
-def _promoted(ufunc: np.ufunc, *kinds: Any) -> tuple[tuple[np.dtype, ...], np.dtype]:
-    """The types that `ufunc` converts its operands to, and its result's."""
-    *types, dtype = ufunc.resolve_dtypes((*kinds, None))
-    return tuple(types), dtype
-
-
-def call_ufunc(ufunc: np.ufunc, args: Sequence[Any]) -> Any:
-    name = ufunc.__name__
-    if name in _COMPOSITE_UFUNCS:
-        return _COMPOSITE_UFUNCS[name](*args)
-    if name not in arrays.ELEMENTWISE:
-        raise unsupported(f"np.{name}")
-    if name == "power" and type(args[1]) is int and abs(args[1]) <= 64:
-        return _whole_power(lift(args[0]), args[1])
-    operands = [lift(arg) for arg in args]
-    types, dtype = _promoted(ufunc, *[_kind(x) for x in operands])
-    if name in _COMPARISONS and any(x.is_weak and x.dtype.kind == "i" for x in operands):
-        # As in NumPy, `uint8 < 300` is true, though 300 is no uint8.
-        types = tuple(np.dtype("int64") if t.kind in "iuO" else t for t in types)
-    operands = list(map(_converted, operands, types))
-    if name in ("maximum", "minimum"):
-        return _choice(name, [], operands)
-    return arrays.elementwise(name, operands, dtype)
-
-
-def _choice(name: str, conditions: Sequence[Traced], options: Sequence[Traced]) -> Traced:
-    """A choice among integer images that are being differentiated keeps the real one behind it."""
-    dtype = options[0].dtype
-    if all(arrays.real_behind(x) is None for x in options):
-        return arrays.elementwise(name, [*conditions, *options], dtype)
-    reals = list(map(arrays.scale_to_unit, options))
-    widest = np.result_type(*(x.dtype for x in reals))
-    chosen = _choice(name, conditions, [x.astype(widest) for x in reals])
-    return arrays.as_integer(chosen, dtype, arrays.WHITE[dtype])
+    result = views.copy(value) if value.dtype == dtype else arrays.astype(value, dtype)
+    result.is_weak = False
+    return aliases.as_array(result) if x.alias else result
 
 
 def _where(condition: Any, x: Any, y: Any) -> Traced:
-    x, y = lift(x), lift(y)
-    dtype = _promoted(np.maximum, _kind(x), _kind(y))[1]
-    return _choice("where", [lift(condition)], [_converted(x, dtype), _converted(y, dtype)])
+    return aliases.as_array(ufuncs.choice("where", [lift(condition)], [lift(x), lift(y)]))
 
 
-def _reducer(op: Op) -> Callable[..., Traced]:
-    def reduced(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Traced:
-        x = lift(a)
-        if dtype is None and op is Op.ADD and x.dtype.kind != "f":
-            dtype = np.sum(np.zeros(1, x.dtype)).dtype
-        axes = arrays.reduced_axes(x, axis)
-        result = arrays.reduction(op, x if dtype is None else x.astype(dtype), axes)
-        return views.expand_dims(result, axes) if keepdims and axes else result
-
-    return reduced
-
-
-_sum = _reducer(Op.ADD)
-
-
-def _mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Traced:
-    x = lift(a)
-    dtype = dtype or (x.dtype if x.dtype.kind == "f" else FLOAT64)
-    axes = arrays.reduced_axes(x, axis)
-    wide = np.promote_types(dtype, FLOAT32)  # A float16 sum would overflow.
-    result = arrays.reduction(Op.ADD, x.astype(wide), axes, is_mean=True).astype(dtype)
+def _reduced(
+    op: Op, x: Traced, axis: Any, dtype: np.dtype, keepdims: bool, is_mean: bool = False
+) -> Traced:
+    """`x`, converted to `dtype` and reduced in it; or in a wider type, where that one is unfit."""
+    axes, wide = arrays.reduced_axes(x, axis), dtype
+    if dtype.kind == "b":
+        op, wide = Op.MAX if op is Op.ADD else op, _UINT8
+    elif dtype == np.float16:
+        wide = FLOAT32
+    values = arrays.astype(arrays.astype(x, dtype), wide)
+    result = arrays.astype(arrays.reduction(op, values, axes, is_mean), dtype)
     return views.expand_dims(result, axes) if keepdims and axes else result
 
 
-def _var(a: Any, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Traced:
-    squares = _mean((a - _mean(a, axis, keepdims=True)) ** 2, axis, keepdims=keepdims)
-    return squares * (a.size / (a.size - ddof * squares.size)) if ddof else squares
+def _sum(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Traced:
+    x = lift(a)
+    if dtype is None:
+        dtype = x.dtype if x.dtype.kind == "f" else np.sum(np.zeros(1, x.dtype)).dtype
+    return _reduced(Op.ADD, x, axis, _real_type(dtype), keepdims)
 
 
-def _logical_reducer(op: Op) -> Callable[..., Traced]:
-    def reduced(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-        return _reducer(op)(a != 0, axis, np.uint8, keepdims=keepdims) != 0
+def _reducer(op: Op, dtype: np.dtype | None = None) -> Callable[..., Traced]:
+    def reduced(a: Traced, axis: Any = None, *, keepdims: bool = False) -> Traced:
+        return _reduced(op, lift(a), axis, a.dtype if dtype is None else dtype, keepdims)
 
     return reduced
 
 
-def _sinc(x: Any) -> Any:
+def _floating(x: Traced) -> Traced:
+    return x if x.dtype.kind == "f" else arrays.astype(x, FLOAT64)
+
+
+def _mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Traced:
+    x = _floating(lift(a))
+    dtype = x.dtype if dtype is None else _real_type(dtype)
+    if dtype.kind != "f":
+        raise unsupported(f"a mean in {dtype}")
+    return _reduced(Op.ADD, x, axis, dtype, keepdims, is_mean=True)
+
+
+def _var(a: Any, axis: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Traced:
+    squares = (a - _mean(a, axis, keepdims=True)) ** 2
+    if not ddof:
+        return _mean(squares, axis, keepdims=keepdims)
+    total = _sum(squares, axis, np.promote_types(squares.dtype, FLOAT32), keepdims=keepdims)
+    return arrays.astype(total / float(max(a.size // total.size - ddof, 0)), squares.dtype)
+
+
+def _norm(x: Traced, ord: None = None, axis: Any = None, keepdims: bool = False) -> Any:
+    if ord is not None:
+        raise unsupported("np.linalg.norm with `ord`", "The default is the Euclidean norm. ")
+    real = _floating(lift(x))
+    return np.sqrt(_sum(real * real, axis, keepdims=keepdims))
+
+
+def _sinc(x: Any) -> Traced:
     angle = math.pi * x
-    return np.where(abs(angle) < 1e-2, 1 - angle**2 / 6 + angle**4 / 120, np.sin(angle) / angle)
+    return arrays.elementwise("sinc_of_angle", [angle], angle.dtype)
+
+
+def _isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
+    x, y = lift(a), lift(b)
+    y = _floating(y)  # Integers would wrap in the difference.
+    is_close = (abs(x - y) <= atol + rtol * abs(y)) & np.isfinite(y) | (x == y)
+    return is_close | np.isnan(x) & np.isnan(y) if equal_nan else is_close
 
 
 def _nan_to_num(x: Any, *, nan: float = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
     if x.dtype.kind != "f":
-        return x
+        return views.copy(x)
     largest = float(np.finfo(x.dtype).max)
     ends = largest if posinf is None else posinf, -largest if neginf is None else neginf
-    return np.where(np.isnan(x), nan, np.where(np.isinf(x), np.where(x > 0, *ends), x))
+    result = lift(x)
+    for is_met, value in zip(
+        (np.isnan(x), x == math.inf, x == -math.inf), (nan, *ends), strict=True
+    ):
+        result = ufuncs.choice("where", [is_met], [arrays.astype(lift(value), x.dtype), result])
+    return result
 
 
 def _joiner(axis: int, rank: int) -> Callable[..., Traced]:
@@ -143,37 +131,42 @@ def _joiner(axis: int, rank: int) -> Callable[..., Traced]:
     return joined
 
 
-def _matmul(a: Any, b: Any) -> Traced:
+def _dot(a: Any, b: Any) -> Any:
     a, b = lift(a), lift(b)
-    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
-        raise ValueError(f"cannot multiply matrices of shapes {a.shape} and {b.shape}")
-    if b.ndim == 1:
-        return _sum(a * b, -1)
-    return _sum(a[..., None] * (b if a.ndim == 1 else b[..., None, :, :]), -2)
-
-
-def _dot(a: Any, b: Any) -> Traced:
-    if lift(b).ndim > 2:
+    if a.ndim and b.ndim > 2:
         raise unsupported("np.dot with more than two axes", "Use `@`. ")
-    return _matmul(a, b) if lift(a).ndim and lift(b).ndim else lift(a) * b
+    dtype = np.promote_types(a.dtype, b.dtype)  # Here a Python number has a width.
+    return a @ b if a.ndim and b.ndim else _astype(a, dtype, copy=False) * b
 
 
 def _clip(
-    a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
+    a: Any,
+    a_min: Any = None,
+    a_max: Any = None,
+    out: Any = None,
+    *,
+    min: Any = None,
+    max: Any = None,
 ) -> Traced:
-    for limit, keep in (
-        (a_min, np.maximum),
-        (min, np.maximum),
-        (a_max, np.minimum),
-        (max, np.minimum),
-    ):
-        a = a if limit is None else keep(a, limit)
-    return a
+    x = lift(a)
+    limits = {"maximum": a_min if min is None else min, "minimum": a_max if max is None else max}
+    if x.dtype.kind in "iu":  # A Python int beyond the type limits nothing.
+        for (name, limit), end in zip(list(limits.items()), arrays.limits(x.dtype), strict=True):
+            if type(limit) is int and (limit < end if name == "maximum" else limit > end):
+                del limits[name]
+    given = {name: lift(limit) for name, limit in limits.items() if limit is not None}
+    if not given:
+        return ufuncs.store(+x, out)
+    if any([limit.dtype != x.dtype for limit in given.values()]):
+        x = ufuncs.converted(x, ufuncs.common_type(x, *given.values()))
+    for name, limit in given.items():
+        x = ufuncs.choice(name, [], [x, ufuncs.converted(limit, x.dtype)])
+    return ufuncs.store(x, out)
 
 
 def _along(a: Traced, axes: Any, key: Any) -> Traced:
     chosen = arrays.reduced_axes(a, axes)
-    return a[tuple(key if axis in chosen else slice(None) for axis in range(a.ndim))]
+    return a[*(key if axis in chosen else slice(None) for axis in range(a.ndim)), ...]
 
 
 def _squeeze(a: Traced, axis: Any = None) -> Traced:
@@ -198,42 +191,54 @@ def _swapaxes(a: Traced, axis1: int, axis2: int) -> Traced:
 
 
 def _diff(a: Traced, n: int = 1, axis: int = -1) -> Traced:
+    if n < 0:
+        raise ValueError(f"the order of np.diff must not be negative, but is {n}")
+    subtract = np.not_equal if a.dtype.kind == "b" else np.subtract
     for _ in range(n):
-        a = _along(a, axis, slice(1, None)) - _along(a, axis, slice(None, -1))
+        ends = _along(a, axis, slice(1, None)), _along(a, axis, slice(None, -1))
+        a = ufuncs.call_ufunc(subtract, ends)
     return a
 
 
 def _full_like(a: Traced, fill_value: Any, dtype: Any = None) -> Traced:
-    dtype = np.dtype(dtype or a.dtype)
-    return arrays.elementwise("first", [lift(fill_value).astype(dtype), a], dtype)
+    dtype = a.dtype if dtype is None else _real_type(dtype)
+    return aliases.as_array(ufuncs.filled_like(lift(a), fill_value, dtype))
 
 
 def _vdot(a: Any, b: Any) -> Traced:
     a, b = lift(a), lift(b)
-    return _sum(a * b if a.shape == b.shape else a.ravel() * b.ravel())
+    if a.size != b.size:
+        raise ValueError(f"np.vdot needs equal sizes, not shapes {a.shape} and {b.shape}")
+    a, b = (a, b) if a.shape == b.shape else (a.ravel(), b.ravel())
+    return ufuncs.sum_of_products(a, b, None)
 
 
-def _round(a: Traced, decimals: int = 0) -> Any:
-    return np.rint(a * 10.0**decimals) / 10.0**decimals if decimals else np.rint(a)
+def _round(a: Traced, decimals: int = 0, out: Any = None) -> Traced:
+    scale = 10.0 ** abs(operator.index(decimals))
+    result: Any
+    if a.dtype.kind in "iu" and decimals >= 0:
+        result = views.copy(a)
+    elif a.dtype.kind == "b" and decimals:
+        raise TypeError("truth values cannot be rounded to decimals")
+    elif not decimals:
+        result = np.rint(a)
+    else:
+        result = np.rint(a * scale) / scale if decimals > 0 else np.rint(a / scale) * scale
+        result = arrays.astype(result, a.dtype)
+    return ufuncs.store(result, out)
 
-
-_COMPOSITE_UFUNCS: dict[str, Callable[..., Any]] = {
-    "matmul": _matmul,
-    "divmod": lambda a, b: (np.floor_divide(a, b), np.remainder(a, b)),
-    "modf": lambda a: (a - np.trunc(a), np.trunc(a)),
-}
 
 FUNCTIONS: dict[Callable, Callable[..., Any]] = {
     np.where: _where,
     np.clip: _clip,
     **dict.fromkeys((np.round, np.around), _round),
-    np.fix: np.trunc,
+    np.fix: lambda x: np.trunc(x),
     np.sinc: _sinc,
     np.real: lambda val: val,
     np.nan_to_num: _nan_to_num,
-    np.isclose: lambda a, b, rtol=1e-5, atol=1e-8: (abs(a - b) <= atol + rtol * abs(b)) | (a == b),
-    np.any: _logical_reducer(Op.MAX),
-    np.all: _logical_reducer(Op.MIN),
+    np.isclose: _isclose,
+    np.any: _reducer(Op.MAX, np.dtype(bool)),
+    np.all: _reducer(Op.MIN, np.dtype(bool)),
     np.sum: _sum,
     np.mean: _mean,
     np.var: _var,
@@ -244,9 +249,7 @@ FUNCTIONS: dict[Callable, Callable[..., Any]] = {
     **dict.fromkeys((np.min, np.amin), _reducer(Op.MIN)),
     np.dot: _dot,
     np.vdot: _vdot,
-    np.linalg.norm: lambda x, *, axis=None, keepdims=False: np.sqrt(
-        _sum(x * x, axis, keepdims=keepdims)
-    ),
+    np.linalg.norm: _norm,
     np.stack: lambda arrays, axis=0: views.stack(list(arrays), axis),
     np.concatenate: lambda arrays, axis=0: views.concatenate(list(arrays), axis),
     np.vstack: _joiner(0, 2),
@@ -254,7 +257,7 @@ FUNCTIONS: dict[Callable, Callable[..., Any]] = {
     np.dstack: _joiner(2, 3),
     np.transpose: views.transpose,
     np.reshape: views.reshape,
-    np.ravel: lambda a: views.reshape(a, -1),
+    np.ravel: views.ravel,
     np.broadcast_to: views.broadcast_to,
     np.expand_dims: views.expand_dims,
     np.squeeze: _squeeze,
@@ -265,8 +268,8 @@ FUNCTIONS: dict[Callable, Callable[..., Any]] = {
     np.full_like: _full_like,
     np.zeros_like: lambda a, dtype=None: _full_like(a, 0, dtype),
     np.ones_like: lambda a, dtype=None: _full_like(a, 1, dtype),
-    np.astype: arrays.astype,
-    np.copy: lambda a: a,
+    np.astype: _astype,
+    np.copy: lambda a: aliases.as_array(views.copy(a)),
     np.shape: lambda a: a.shape,
     np.ndim: lambda a: a.ndim,
     np.size: lambda a, axis=None: a.size if axis is None else a.shape[axis],

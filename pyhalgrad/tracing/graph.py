@@ -57,8 +57,9 @@ def plan_for(
     structure: Structure, target: Target, chosen: Settings | None = None
 ) -> tuple["Plan", dict[str, Any]]:
     """By default with the settings that tuning has stored, if any."""
-    from ..schedule.costs import Machine
-    from ..schedule.planner import make_plan
+    with programs.compiler_lock:  # A child forked during an import would wait for ever.
+        from ..schedule.costs import Machine
+        from ..schedule.planner import make_plan
 
     chosen = chosen or settings.stored(programs.program_symbol(structure_key(structure), target))
     scale = chosen.tile_width, chosen.tile_height

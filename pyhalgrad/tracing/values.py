@@ -7,8 +7,10 @@ so values and sizes are never compiled in.
 from __future__ import annotations
 
 import math
+import operator
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -23,9 +25,16 @@ Link = tuple[Axis, Axis | int | str]
 OWN = -1
 CHANNELS = 4  # the most that an axis can have and be compiled in
 FLOAT32, FLOAT64 = np.dtype("float32"), np.dtype("float64")
+INT64, UINT64 = np.dtype("int64"), np.dtype("uint64")
 OWN_DATA = (float, np.ndarray)  # what a leaf holds, unless it is a framework's array
 _FRAMEWORKS = ("torch", "jax", "jaxlib", "cupy")
-_SNAPSHOT_BYTES = 1 << 16
+_EXACT_IN_A_DOUBLE = 1 << 53
+# What a subclass of ndarray may redefine, and still compute as a plain array does.
+_HARMLESS = {
+    f"__{name}__"
+    for name in "new init doc dict module repr str reduce reduce_ex setstate copy deepcopy "  # noqa: SIM905
+    "array_finalize array_wrap array_priority class_getitem".split()
+}
 _PYTHON_DTYPES = {kind: np.dtype(kind) for kind in (float, int, bool)}
 _ANY_VALUE = (-math.inf, math.inf)
 
@@ -34,6 +43,11 @@ class _Tracing(threading.local):
     depth = 0  # transforms being traced
     order = 0  # those among them that differentiate
     rule_budget: int | None = None  # how much deeper custom rules are still unfolded
+    writes = 0  # grows with each write in place
+
+    def __init__(self) -> None:
+        self.rewritten: list[Traced] = []  # the arrays whose present value is another node
+        self.leaves: list[weakref.ref[Traced]] = []  # those that have a snapshot
 
 
 tracing = _Tracing()
@@ -44,33 +58,71 @@ class traced:
 
     def __init__(self, order: int) -> None:
         self.order = order
+        self._arguments: list[tuple[Any, Traced, object]] = []
 
-    def __enter__(self) -> None:
+    def __enter__(self) -> traced:
         tracing.depth += 1
         tracing.order += self.order
+        return self
 
-    def __exit__(self, *error: object) -> None:
+    def note_argument(self, given: Any, value: Traced, shown: Traced, name: object) -> None:
+        """The caller's `given` was lifted to `value`, and the function receives `shown`."""
+        if value.snapshot is not None and not isinstance(given, Traced):
+            self._arguments.append((value.snapshot, shown, name))
+        elif not value.ndim and (isinstance(given, np.ndarray) or getattr(given, "alias", None)):
+            aliases.as_array(shown)
+
+    def __exit__(self, failure: object, *details: object) -> None:
         tracing.depth -= 1
         tracing.order -= self.order
+        if not (tracing.leaves or tracing.rewritten or self._arguments):
+            return
+        written = [given for given in self._arguments if aliases.is_written(given[1])]
+        if tracing.depth:
+            found = [x.snapshot for x in _live_leaves()] if written else []
+        else:
+            aliases.forget()
+            found = snapshots.settle(_live_leaves())
+            tracing.leaves.clear()
+        if failure:
+            return
+        snapshots.check_tensors(found)
+        for snapshot, _, name in self._arguments:
+            snapshots.check_unchanged(snapshot, name)
+        for snapshot, _, name in written:
+            snapshots.check_unshared(snapshot, name, found)
 
 
-def _arithmetic(ufunc: np.ufunc) -> tuple[Callable, Callable]:
-    """An operator and its reflection, which skip NumPy's search for an `__array_ufunc__`."""
+def _live_leaves() -> list[Traced]:
+    return [x for reference in tracing.leaves if (x := reference()) is not None]
+
+
+def _arithmetic(ufunc: np.ufunc) -> tuple[Callable, Callable, Callable]:
+    """An operator, reflected and in place. They skip NumPy's search for an `__array_ufunc__`."""
 
     def forward(self: Traced, other: Any) -> Any:
         if getattr(other, "__array_ufunc__", True) is None:
             return NotImplemented
-        return functions.call_ufunc(ufunc, (self, other))
+        return ufuncs.call_ufunc(ufunc, (self, other))
 
-    return forward, lambda self, other: functions.call_ufunc(ufunc, (other, self))
+    def in_place(self: Traced, other: Any) -> Any:
+        result = ufuncs.call_ufunc(ufunc, (self, other))
+        return ufuncs.store(result, self) if aliases.is_array(self) else result
+
+    return forward, lambda self, other: ufuncs.call_ufunc(ufunc, (other, self)), in_place
 
 
 class Traced(NDArrayOperatorsMixin):
     """An array whose elements are not known yet.
 
     `rule(lowering, step, *inputs)` gives its IR. A leaf has `data` instead. `is_weak` marks
-    Python's own numbers and lists, which follow the type of what they meet.
+    Python's own numbers and lists, which follow the type of what they meet. Once an array has
+    been written to, its elements are those of `lift(array)`; see `aliases.py`.
     """
+
+    alias: Any = None  # an `aliases.Alias`, for a view and for an array that has been written to
+    is_row_major: bool | None = None  # None: it is if all its inputs are
+    snapshot: Any = None  # for a leaf, during tracing; see `snapshots.py`
 
     def __init__(
         self,
@@ -82,13 +134,20 @@ class Traced(NDArrayOperatorsMixin):
         links: Sequence[Link] = (),
     ) -> None:
         self.rule, self.params, self.inputs = rule, params, inputs
-        self.shape, self.ndim = tuple(shape), len(shape)
+        self._shape, self.ndim = tuple(shape), len(shape)
         self.dtype, self.links = dtype, tuple(links)
         self.data: Any = None
         self.is_weak = False
         self.number: Any = None  # the scalar that the caller passed, if this is one
         self.label: Any = None  # for messages; it is no part of the structure
         self.valid_range = _ANY_VALUE  # what the filters that were given this value accept
+
+    def _set_shape(self, shape: tuple[int, ...]) -> None:
+        if tracing.depth:
+            raise unsupported("assignment to `shape`", "Write `x = x.reshape(shape)`. ")
+        self._shape = shape
+
+    shape: Any = property(operator.attrgetter("_shape"), _set_shape)
 
     @property
     def size(self) -> int:
@@ -113,8 +172,22 @@ class Traced(NDArrayOperatorsMixin):
     def __getitem__(self, key: Any) -> Traced:
         return views.index(self, key)
 
-    def astype(self, dtype: Any, copy: bool = True) -> Traced:
-        return arrays.astype(self, dtype)
+    def astype(self, dtype: Any, *, copy: bool = True) -> Traced:
+        return functions.call(np.astype, (self, dtype), {"copy": copy})
+
+    def copy(self) -> Traced:
+        result = self.__copy__()
+        result.is_row_major = True
+        return result
+
+    def __copy__(self) -> Traced:
+        return self.astype(self.dtype) if aliases.is_array(self) else self
+
+    def __deepcopy__(self, memo: object) -> Traced:
+        return self.__copy__()
+
+    def flatten(self) -> Traced:
+        return views.reshape(self, -1).copy()
 
     def reshape(self, *shape: Any) -> Traced:
         return views.reshape(self, shape[0] if len(shape) == 1 else shape)
@@ -125,26 +198,35 @@ class Traced(NDArrayOperatorsMixin):
     def __round__(self, digits: int = 0) -> Traced:
         return functions.call(np.round, (self, digits), {})
 
-    __add__, __radd__ = _arithmetic(np.add)
-    __sub__, __rsub__ = _arithmetic(np.subtract)
-    __mul__, __rmul__ = _arithmetic(np.multiply)
-    __truediv__, __rtruediv__ = _arithmetic(np.divide)
-    __pow__, __rpow__ = _arithmetic(np.power)
+    __add__, __radd__, __iadd__ = _arithmetic(np.add)
+    __sub__, __rsub__, __isub__ = _arithmetic(np.subtract)
+    __mul__, __rmul__, __imul__ = _arithmetic(np.multiply)
+    __truediv__, __rtruediv__, __itruediv__ = _arithmetic(np.divide)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _arithmetic(np.floor_divide)
+    __mod__, __rmod__, __imod__ = _arithmetic(np.remainder)
+    __pow__, __rpow__, __ipow__ = _arithmetic(np.power)
+    __matmul__, __rmatmul__, __imatmul__ = _arithmetic(np.matmul)
+    __and__, __rand__, __iand__ = _arithmetic(np.bitwise_and)
+    __or__, __ror__, __ior__ = _arithmetic(np.bitwise_or)
+    __xor__, __rxor__, __ixor__ = _arithmetic(np.bitwise_xor)
+    __lshift__, __rlshift__, __ilshift__ = _arithmetic(np.left_shift)
+    __rshift__, __rrshift__, __irshift__ = _arithmetic(np.right_shift)
 
     if TYPE_CHECKING:  # A real one would slow down every attribute; see `_add_array_methods`.
 
         def __getattr__(self, name: str) -> Any: ...
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **options: Any) -> Any:
-        # `x += y` arrives with out=(x,), and just rebinds the name.
-        if isinstance(options.get("out", (None,))[0], Traced):
-            del options["out"]
+        out = options.pop("out", None)
         if method != "__call__" or options:
             name = ufunc.__name__ + (
                 f".{method}" if method != "__call__" else f" with {', '.join(options)}="
             )
-            raise unsupported(f"np.{name}", "For `a += traced`, write `a = a + traced`. ")
-        return functions.call_ufunc(ufunc, args)
+            raise unsupported(f"np.{name}")
+        result = ufuncs.call_ufunc(ufunc, args)
+        if out is None:
+            return result
+        return tuple(map(ufuncs.store, result, out)) if out[1:] else ufuncs.store(result, *out)
 
     def __array_function__(self, function: Callable, types: Any, args: Any, options: Any) -> Any:
         return functions.call(function, args, options)
@@ -158,8 +240,10 @@ class Traced(NDArrayOperatorsMixin):
 
     __bool__ = __float__ = __int__ = __index__ = __array__ = item = _no_value
 
-    def __setitem__(self, key: Any, value: Any) -> NoReturn:
-        raise unsupported("assignment to an element")
+    def __setitem__(self, key: Any, value: Any) -> None:
+        # `x[key] += y` writes through the view `x[key]`, and then assigns that view to itself.
+        if not views.is_taken_by(value, self, key):
+            raise unsupported("assignment to an element")
 
     __hash__ = object.__hash__
 
@@ -175,7 +259,7 @@ def _add_array_methods() -> None:
 
     for name, member in vars(np.ndarray).items():
         if callable(member) and not name.startswith("_") and not hasattr(Traced, name):
-            function = getattr(np, "ravel" if name == "flatten" else name, None)
+            function = getattr(np, name, None)
             if function:
                 setattr(Traced, name, method(function))
 
@@ -210,28 +294,92 @@ def leaf(data: Any, shape: Sequence[int], dtype: np.dtype) -> Traced:
     return value
 
 
+@lru_cache(maxsize=256)
+def _computes_differently(kind: type) -> bool:
+    own = [c for c in kind.__mro__ if c not in np.memmap.__mro__]
+    return any(name not in _HARMLESS and hasattr(np.ndarray, name) for c in own for name in vars(c))
+
+
+def refuse_subclass(value: Any, name: str) -> None:
+    """Raise for an array whose class gives operations another meaning, as np.matrix does to `*`."""
+    kind: type = type(value)
+    if kind is np.ndarray or not isinstance(value, np.ndarray) or not _computes_differently(kind):
+        return
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError(
+            f"{name} is a masked array, and its mask would be lost. Pass `x.filled(0)`, and use "
+            "`np.ma.getmaskarray(x)` with np.where or as weights."
+        )
+    raise TypeError(
+        f"{name} is a {kind.__name__}, whose operations differ from a plain array's. Pass "
+        "`np.asarray(x)`."
+    )
+
+
+def _refuse_origin(value: Any, name: str) -> None:
+    """As an array, a Halide buffer would start at 0."""
+    halide = sys.modules.get("halide")
+    for d in range(value.dimensions() if halide and isinstance(value, halide.Buffer) else 0):
+        if start := value.dim(d).min():
+            raise ValueError(
+                f"{name} starts at {start} in its dimension {d}; declare the origin with "
+                "dim(d).set_min(...) and pass np.asarray(buffer)"
+            )
+
+
+def is_real_type(dtype: np.dtype) -> bool:
+    """Whether it is one of NumPy's own bools, integers and floats of at most 64 bits."""
+    return dtype.char in "?bBhHiIlLqQefd" and dtype.isbuiltin != 2
+
+
+def _scalar(number: Any, dtype: np.dtype) -> Traced:
+    """Scalars reach a kernel as doubles; an integer with more bits than that takes two."""
+    if type(number) is int and abs(number) > _EXACT_IN_A_DOUBLE and -(2**63) <= number < 2**64:
+        result = arrays.from_halves(number, UINT64 if number >= 2**63 else dtype)
+    else:
+        result = Traced(None, True, (), (), dtype)
+        result.data = float(number)
+    result.number = number
+    return result
+
+
+def _kept(result: Traced) -> Traced:
+    """A traced function may yet overwrite the array of this new leaf."""
+    if tracing.depth:
+        result.snapshot = snapshots.take(result)
+        if result.snapshot is not None:
+            tracing.leaves.append(weakref.ref(result))
+    return result
+
+
 def lift(value: Any, name: str = "an operand") -> Traced:
+    """The node that has the present elements of `value`."""
     if isinstance(value, Traced):
-        return value
+        return value if value.alias is None else aliases.present(value)
     kind = type(value)
     if kind in _PYTHON_DTYPES:
         if kind is int and abs(value) > sys.float_info.max:
             raise ValueError(f"{name} is too large to be a float")
-        result = Traced(None, True, (), (), _PYTHON_DTYPES[kind])
-        result.data, result.is_weak, result.number = float(value), True, value
+        result = _scalar(value, _PYTHON_DTYPES[kind])
+        result.is_weak = True
         return result
     if not isinstance(value, (np.ndarray, np.generic)) and is_foreign(value):
         from .. import frameworks
 
-        return frameworks.lift(value, name)
+        result = frameworks.lift(value, name)
+        result.is_row_major = False
+        return _kept(result)
+    if kind is not np.ndarray:
+        refuse_subclass(value, name)
+        _refuse_origin(value, name)
     is_list = isinstance(value, (list, tuple))
     if is_list and _holds_traced(value):
-        return np.stack([lift(item) for item in value])  # type: ignore[return-value]
+        return views.stack([lift(item, name) for item in value])
     try:
         array = np.asarray(value)
     except ValueError as error:
         raise ValueError(f"{name} is not an array: {error}") from None
-    if array.dtype.kind not in "fiub" or array.dtype.itemsize > 8:
+    if not is_real_type(array.dtype):
         found = f"an array of {array.dtype}" if array.ndim else type(value).__name__
         raise TypeError(f"{name} must be a real number or an array of them, not {found}")
     if not array.size:
@@ -240,19 +388,16 @@ def lift(value: Any, name: str = "an operand") -> Traced:
         )
     dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
     if not array.ndim:
-        result = leaf(float(array), (), dtype)
-        result.number = array.item()
-        return result
-    if tracing.depth and array.nbytes <= _SNAPSHOT_BYTES:  # The function may yet reuse its scratch.
-        array = array.copy()
+        return _scalar(array.item(), dtype)
     result = leaf(array, array.shape, dtype)
-    result.is_weak = is_list
-    return result
+    result.is_weak, result.is_row_major = is_list, array.flags.c_contiguous
+    return _kept(result)
 
 
 def _holds_traced(items: Sequence[Any]) -> bool:
     return any(
-        isinstance(i, Traced) or (isinstance(i, list | tuple) and _holds_traced(i)) for i in items
+        _holds_traced(i) if isinstance(i, list | tuple) else isinstance(i, Traced) or is_foreign(i)
+        for i in items
     )
 
 
@@ -261,4 +406,5 @@ def same_axes(ndim: int, source: int = 0, target: int = OWN) -> tuple[Link, ...]
     return tuple(((target, axis), (source, axis)) for axis in range(ndim))
 
 
-from . import arrays, functions, views  # noqa: E402  (the methods above are made of these)
+# The methods above are made of these.
+from . import aliases, arrays, functions, snapshots, ufuncs, views  # noqa: E402

@@ -11,46 +11,102 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from ..ir.expr import ZERO, Expr, var
 from ..ir.func import Func, define
-from ..ir.simplify import cast, clamp, eq, select
+from ..ir.simplify import all_of, cast, clamp, eq, select, within
 from ..ir.types import I32
-from . import arrays
+from . import aliases, arrays
+from .aliases import View
 from .lowering import Lowering, Step
-from .values import CHANNELS, FLOAT64, OWN, Link, Traced, leaf, lift, unsupported
+from .values import CHANNELS, FLOAT64, OWN, Link, Traced, leaf, lift, same_axes, unsupported
 
 _COMPILED_OFFSET = 16  # A larger offset probably follows the image's size, so it is passed in.
 _BASIC_KEYS = {int, slice, type(None), type(...)}
 
 
-def _moves_elements(view: Callable[..., Traced]) -> Callable[..., Traced]:
-    """A view of an integer image that is being differentiated keeps the real image behind it."""
+def _moved(move: Callable[..., Traced], x: Traced, *args: Any) -> Traced:
+    """Of an integer image that is being differentiated, this moves the real image behind it."""
+    if arrays.real_behind(x) is None:
+        return move(x, *args)
+    return arrays.on_reals(lambda real: move(real, *args), [x])
 
-    @functools.wraps(view)
-    def wrapped(x: Any, *args: Any, **options: Any) -> Traced:
-        x = lift(x)
-        real = arrays.real_behind(x)
-        if real is None:
-            return view(x, *args, **options)
-        return arrays.as_integer(view(real, *args, **options), x.dtype, arrays.WHITE[x.dtype])
 
-    return wrapped
+def _same(lowering: Lowering, step: Step, f: Func) -> Func:
+    return f
+
+
+def copy(x: Any) -> Traced:
+    """A node of its own, so that writing to one of the two leaves the other alone."""
+    value = lift(x)
+    result = _moved(lambda v: Traced(_same, None, [v], v.shape, v.dtype, same_axes(v.ndim)), value)
+    result.is_weak, result.number = value.is_weak, value.number
+    return result
+
+
+def _starts(picks: Sequence[tuple], offsets: Sequence[Func]) -> list[Expr]:
+    given = iter(offsets)
+    return [cast(I32, next(given).here) if start is None else ZERO + start for start, *_ in picks]
 
 
 def _strided(lowering: Lowering, step: Step, f: Func, *offsets: Func) -> Func:
     """Each axis of the source is `start + stride * axis`, where a start of None is passed in."""
-    given = iter(offsets)
-    index = []
-    for start, stride, axis in step.params:
-        first = cast(I32, next(given).here) if start is None else ZERO + start
-        index.append(first if axis is None else first + stride * var(step.ndim - 1 - axis))
+    index = [
+        first if axis is None else first + stride * var(step.ndim - 1 - axis)
+        for first, (_, stride, axis) in zip(_starts(step.params, offsets), step.params, strict=True)
+    ]
     return define(f.name, step.ndim, f[index[::-1]])
+
+
+def _replaced(lowering: Lowering, step: Step, old: Func, new: Func, *offsets: Func) -> Func:
+    """`old`, but for the elements that `_strided` would pick, which are those of `new`."""
+    whole, part = (lowering.extents(i)[::-1] for i in step.inputs[:2])
+    index, is_picked = [ZERO] * new.rank, []
+    starts = _starts(step.params, offsets)
+    for source, (first, (_, stride, axis)) in enumerate(zip(starts, step.params, strict=True)):
+        here = var(step.ndim - 1 - source)
+        distance = first - here if stride < 0 else here - first
+        if axis is None:
+            is_picked.append(eq(distance, 0))
+        elif part[axis] is whole[source] and abs(stride) == 1:
+            index[axis] = distance
+        else:
+            position, last = distance // abs(stride), part[axis] - 1
+            is_picked += [within(position, ZERO, last), eq(distance % abs(stride), 0)]
+            index[axis] = clamp(position, 0, last)
+    return define(old.name, step.ndim, select(all_of(is_picked), new[index[::-1]], old.here))
+
+
+def _with_replaced(key: Any, old: Traced, new: Traced) -> Traced:
+    def replace(old: Traced, new: Traced) -> Traced:
+        view = _indexed(old, key)
+        links = [((1 if owner == OWN else owner, a), other) for (owner, a), other in view.links]
+        inputs = [old, new, *view.inputs[1:]]
+        return Traced(
+            _replaced, view.params, inputs, old.shape, old.dtype, [*same_axes(old.ndim), *links]
+        )
+
+    return arrays.on_reals(replace, [old, new])
 
 
 def _is_scalar(key: Any) -> bool:
     return not isinstance(key, Traced | list | bool) and not np.ndim(key)
 
 
-@_moves_elements
-def index(x: Traced, key: Any) -> Traced:
+def index(x: Any, key: Any) -> Traced:
+    value = lift(x)
+    result = _moved(_indexed, value, key)
+    if not result.ndim and key is not ... and not (type(key) is tuple and ... in key):
+        return result  # An element is a scalar of its own.
+    view = View(operator.itemgetter(key), functools.partial(_with_replaced, key))
+    return aliases.as_array(aliases.shared(result, x, value, view))
+
+
+def is_taken_by(view: Any, x: Traced, key: Any) -> bool:
+    """Whether `view` is `x[key]`, and was taken with this very key."""
+    alias = view.alias if isinstance(view, Traced) else None
+    put = alias.view.put if alias and alias.parent is x else None
+    return isinstance(put, functools.partial) and put.args[0] is key
+
+
+def _indexed(x: Traced, key: Any) -> Traced:
     keys = list(key) if isinstance(key, tuple) else [key]
     if not all(type(k) in _BASIC_KEYS or _is_scalar(k) for k in keys):
         raise unsupported("indexing by an array or a mask")
@@ -90,18 +146,29 @@ def index(x: Traced, key: Any) -> Traced:
         if isinstance(chosen, range):
             own = (OWN, len(shape))
             links += [(own, (0, axis))] if is_whole else [(own, len(chosen))] * is_channel
-            picks.append((compiled, chosen.step, len(shape)))
+            picks.append((compiled, chosen.step if abs(chosen.step) < 2**31 else 1, len(shape)))
             shape.append(len(chosen))
         else:
             picks.append((compiled, 0, None))
     return Traced(_strided, tuple(picks), [x, *offsets], shape, x.dtype, links)
 
 
-@_moves_elements
-def transpose(x: Traced, axes: Sequence[int] | None = None) -> Traced:
-    order = tuple(reversed(range(x.ndim))) if axes is None else normalize_axis_tuple(axes, x.ndim)
-    if len(order) != x.ndim:
-        raise ValueError(f"{axes} is not a permutation of {x.ndim} axes")
+def transpose(x: Any, axes: Sequence[int] | None = None) -> Traced:
+    value = lift(x)
+    rank = value.ndim
+    order = tuple(reversed(range(rank))) if axes is None else normalize_axis_tuple(axes, rank)
+    if len(order) != rank:
+        raise ValueError(f"{axes} is not a permutation of {rank} axes")
+    result = _moved(_transposed, value, order)
+    result.is_row_major = False
+    view = View(
+        lambda parent: parent.transpose(order),
+        lambda old, new: _moved(_transposed, new, [order.index(axis) for axis in range(rank)]),
+    )
+    return aliases.shared(result, x, value, view)
+
+
+def _transposed(x: Traced, order: Sequence[int]) -> Traced:
     picks = tuple((0, 1, order.index(axis)) for axis in range(x.ndim))
     links: list[Link] = [((OWN, new), (0, old)) for new, old in enumerate(order)]
     return Traced(_strided, picks, [x], [x.shape[axis] for axis in order], x.dtype, links)
@@ -125,9 +192,27 @@ def _reshaped(lowering: Lowering, step: Step, f: Func) -> Func:
     return define(f.name, step.ndim, f[index[::-1]])
 
 
-@_moves_elements
-def reshape(x: Traced, shape: Any) -> Traced:
-    shape = np.broadcast_to(False, x.shape).reshape(shape).shape
+def _shaped_back(old: Traced, new: Traced) -> Traced:
+    return _moved(_in_shape, new, old.shape)
+
+
+def reshape(x: Any, shape: Any) -> Traced:
+    value = lift(x)
+    shape = np.broadcast_to(False, value.shape).reshape(shape).shape
+    take = operator.methodcaller("reshape", shape)
+    is_surely_a_view = [n for n in shape if n > 1] == [n for n in value.shape if n > 1]
+    view = View(take, _shaped_back) if is_surely_a_view else aliases.may_share(take, _shaped_back)
+    return aliases.shared(_moved(_in_shape, value, shape), x, value, view)
+
+
+def ravel(a: Any) -> Traced:
+    """Unlike `reshape`, it copies whatever is not contiguous."""
+    value = lift(a)
+    result = _moved(_in_shape, value, (value.size,))
+    return aliases.shared(result, a, value, aliases.may_share(np.ravel, _shaped_back))
+
+
+def _in_shape(x: Traced, shape: tuple[int, ...]) -> Traced:
     groups, links = [], list[Link]()
     i = j = 0
     while i < x.ndim or j < len(shape):
@@ -148,9 +233,15 @@ def reshape(x: Traced, shape: Any) -> Traced:
     return Traced(_reshaped, tuple(groups), [x], shape, x.dtype, links)
 
 
-@_moves_elements
-def broadcast_to(x: Traced, shape: Any) -> Traced:
-    shape = np.broadcast_to(np.broadcast_to(False, x.shape), shape).shape
+def broadcast_to(x: Any, shape: Any) -> Traced:
+    value = lift(x)
+    shape = np.broadcast_to(np.broadcast_to(False, value.shape), shape).shape
+    result = _moved(_stretched, value, shape)
+    result.is_row_major = False
+    return aliases.shared(result, x, value, View(lambda a: np.broadcast_to(a, shape), None))
+
+
+def _stretched(x: Traced, shape: tuple[int, ...]) -> Traced:
     lead = len(shape) - x.ndim
     kept = [axis for axis in range(x.ndim) if x.shape[axis] == shape[lead + axis]]
     picks = tuple((0, 1, lead + axis if axis in kept else None) for axis in range(x.ndim))
@@ -174,9 +265,11 @@ def _joined(lowering: Lowering, step: Step, *parts: Func) -> Func:
 def concatenate(items: Sequence[Any], axis: int = 0, is_short: bool = False) -> Traced:
     parts = [lift(item) for item in items]
     dtype = np.result_type(*(part.dtype for part in parts))
-    reals = [arrays.real_behind(part) for part in parts]
-    if all(real is not None and p.dtype == dtype for real, p in zip(reals, parts, strict=True)):
-        return arrays.as_integer(concatenate(reals, axis, is_short), dtype, arrays.WHITE[dtype])
+    parts = [arrays.astype(part, dtype) for part in parts]
+    return arrays.on_reals(lambda *reals: _concatenated(reals, axis, is_short), parts)
+
+
+def _concatenated(parts: Sequence[Traced], axis: int, is_short: bool) -> Traced:
     axis = normalize_axis_index(axis, parts[0].ndim)
     if len({(*p.shape[:axis], p.ndim, *p.shape[axis + 1 :]) for p in parts}) > 1:
         raise ValueError(f"cannot join arrays of shapes {[part.shape for part in parts]}")
@@ -190,13 +283,11 @@ def concatenate(items: Sequence[Any], axis: int = 0, is_short: bool = False) -> 
             ((OWN, axis), shape[axis]),
             *(((i, axis), p.shape[axis]) for i, p in enumerate(parts)),
         ]
-    return Traced(
-        _joined, axis, [arrays.astype(part, dtype) for part in parts], shape, dtype, links
-    )
+    return Traced(_joined, axis, parts, shape, parts[0].dtype, links)
 
 
 def expand_dims(x: Any, axis: Any) -> Traced:
-    x = lift(x)
+    x = x if isinstance(x, Traced) else lift(x)
     count = x.ndim + (1 if type(axis) is int else np.size(axis))
     new = normalize_axis_tuple(axis, count)
     return index(x, tuple(None if a in new else slice(None) for a in range(count)))
