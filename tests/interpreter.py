@@ -40,7 +40,7 @@ class Interpreter:
 
     def __call__(self, inputs, sizes):
         run = _Run(self.boxes, inputs, sizes)
-        for condition, parts, values in self.program.requirements:
+        for condition, parts, values, _ in self.program.requirements:
             if not run.value(condition):
                 shown = [f"{float(run.value(v)):.10g}" for v in values]
                 raise ValueError("".join(itertools.chain(*zip(parts, [*shown, ""], strict=False))))
@@ -151,12 +151,13 @@ class _Run:
         full = np.broadcast_shapes(*(i.shape for i in known.values()))
         for index, (value,) in f.writes:
             place = held.place([np.broadcast_to(self.value(i, known), full) for i in index])
-            values = np.broadcast_to(self.value(value, known), full)
+            values = np.broadcast_to(self.value(value, known), full).astype(f.type.dtype)
             with np.errstate(all="ignore"):
                 if place:
                     _COMBINE[f.attr].at(held.parts[0], place, values)
                 else:
-                    held.parts[0][()] = _COMBINE[f.attr].reduce(values, None, initial=held.parts[0])
+                    total, dtype = _COMBINE[f.attr].reduce, f.type.dtype
+                    held.parts[0][()] = total(values, None, dtype, initial=held.parts[0])
 
     def _step(self, f, held, names):
         for index, values in f.writes:

@@ -107,3 +107,60 @@ def test_indices_and_integer_sums_keep_their_meaning():
 def test_bit_masks_are_refused():
     with pytest.raises(phg.NotDifferentiableError, match="'result' works on the bits"):
         phg.vjp(pointwise(lambda a: a ^ 85, U8, relax=True), np.uint8([7]))
+
+
+def tone(table, pixel):
+    return hl.u16(0.5 * pixel + table[hl.i32(pixel) >> 6])
+
+
+def fixed_point(table, pixel):
+    cell, rest = hl.i32(pixel) >> 6, hl.i32(pixel) % 64
+    return hl.u16(0.5 * pixel + (table[cell] * (64 - rest) + table[cell + 1] * rest) / 64)
+
+
+def interpolated(table, pixel):
+    place = hl.clamp(pixel / 64.0, 0, 1024)
+    cell = hl.i32(place)
+    return hl.u16(0.5 * pixel + hl.lerp(table[cell], table[cell + 1], hl.fract(place)))
+
+
+@front_end
+@pytest.mark.parametrize("lookup", [tone, fixed_point, interpolated])
+def test_a_table_passes_its_slope_through_its_index_just_once(lookup):
+    table = define(hl.f32(x) * x / 64, x)
+    relaxed = pointwise(lambda a: lookup(table, a), U16, relax=True)
+    pixels = np.uint16([3200, 6420, 40001, 60013])
+    value, pullback = phg.vjp(relaxed, pixels)
+    real = np.float64(pixels)
+    np.testing.assert_allclose(value, real / 2 + real**2 / 64**3, rtol=1e-3)
+    np.testing.assert_allclose(pullback(np.ones(4))[0], 0.5 + 2 * real / 64**3, rtol=2e-3)
+
+
+@front_end
+def test_a_table_that_is_an_input_is_never_read_past_its_ends():
+    a, table = hl.ImageParam(U8, 1, "a"), hl.ImageParam(U16, 1, "table")
+    relaxed = phg.operator(define(table[hl.i32(a[x])], x), inputs=[a, table], relax=True)
+    value, pullback = phg.vjp(relaxed, np.uint8([0, 9, 255]), np.arange(256, dtype=np.uint16) ** 2)
+    np.testing.assert_array_equal(value, [0, 81, 255**2])
+    d_pixels, d_table = pullback(np.ones(3))
+    np.testing.assert_array_equal(d_pixels, [1, 19, 509])
+    np.testing.assert_array_equal(np.flatnonzero(d_table), [0, 9, 255])
+
+
+def test_a_local_laplacians_image_gradient_agrees_with_a_wide_difference():
+    """The remapping curve is a table, and the choice among the levels is interpolated."""
+    image, k, levels = hl.ImageParam(U16, 2, "image"), hl.Var("k"), 4
+    grey = define(hl.BoundaryConditions.repeat_edge(image)[x, y] / 65535.0)
+    curve = define(x / 256.0 * hl.exp(-(x / 256.0) * (x / 256.0) / 2) / (levels - 1), x)
+    entry = hl.clamp(hl.i32(grey[x, y] * (levels - 1) * 256), 0, (levels - 1) * 256)
+    remapped = define(grey[x, y] + curve[entry - 256 * k], x, y, k)
+    soft = define(sum(remapped[x + i, y, k] for i in (-1, 0, 1)) / 3, x, y, k)
+    place = grey[x, y] * (levels - 1)
+    level = hl.clamp(hl.i32(place), 0, levels - 2)
+    detail = [remapped[x, y, n] - soft[x, y, n] for n in (level, level + 1)]
+    out = define(hl.u16_sat(20000 + 20000 * hl.lerp(*detail, place - level)))
+    exact, relaxed = (phg.operator(out, inputs=[image], relax=on) for on in (False, True))
+    step = np.random.default_rng(1).choice([-500, 500], PIXELS.shape)
+    wide = np.float32(exact(np.uint16(PIXELS + step))) - exact(np.uint16(PIXELS - step))
+    slope = phg.jvp(relaxed, (np.float32(PIXELS),), (np.float32(2 * step),))[1]
+    assert np.linalg.norm(slope - wide) < 0.1 * np.linalg.norm(wide)

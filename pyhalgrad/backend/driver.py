@@ -118,10 +118,7 @@ def write_driver(plan: Plan, name: str, symbol: Callable[[Code], str], large: bo
     lines += [
         f"int {name}(phg_call *call) {{",
         f"  call->large = {int(large)};",
-        "  phg_enter();",
-        f"  int status = {name}_run(call, NULL);",
-        "  phg_leave();",
-        "  return status;",
+        f"  return {name}_run(call, NULL);",
         "}",
     ]
     return "\n".join(lines) + "\n"
@@ -171,7 +168,7 @@ class _Writer:
         tiles = [line for i, step in enumerate(plan.steps) for line in self.tile(i, step, frame)]
         checks = []
         first = len(all_requirements(plan)) - len(plan.requirements)
-        for i, (condition, _, values) in enumerate(plan.requirements, first + 1):
+        for i, (condition, _, values, _) in enumerate(plan.requirements, first + 1):
             noted = "".join(f"call->values[{j}] = {self.value(v)}; " for j, v in enumerate(values))
             checks.append(f"  if (!{self.value(condition)}) {{ {noted}status = {i}; goto done; }}")
         phases = [self.phase(phase) for phase in (0, 1)]

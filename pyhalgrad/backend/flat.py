@@ -19,17 +19,15 @@ EXPR_KINDS = [
 
 # The fields that are read, by slot. A union takes two slots, and is named by its first.
 _SLOTS = {
-    "Pipeline": {"funcs": 0, "output_names": 1, "requirements": 2, "parameters": 5, "buffers": 7},
+    "Pipeline": {"funcs": 0, "output_names": 1, "requirements": 2, "buffers": 7},
     "Func": {"name": 0, "args": 5, "init": 7, "updates": 8, "extern_name": 12},
     "Definition": {"predicate": 1, "values": 3, "args": 5, "schedule": 7},
     "StageSchedule": {"rvars": 0},
     "ReductionVariable": {"name": 0, "min": 1, "extent": 3},
-    "Parameter": {"name": 4, "constraints": 6},
-    "BufferConstraint": {"min": 0, "extent": 2},
     "Buffer": {"name": 1, "type": 2, "dims": 4, "data": 5},
     "BufferDimension": {"min": 0, "extent": 1, "stride": 2},
     "Type": {"code": 0, "bits": 1},
-    "Assert": {"condition": 0},
+    "Assert": {"condition": 0, "message": 2},
     "Imm": {"value": 0, "type": 1},
     "Cast": {"value": 0, "type": 2},
     "Let": {"name": 0, "value": 1, "body": 3},

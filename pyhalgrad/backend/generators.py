@@ -51,7 +51,17 @@ def _source(
         for key, p in inputs.items()
     )
     results = (Port(key, tuple(map(ir_type, f.types())), f.dimensions()) for key, f in outputs)
-    # A Param's range is not serialised with it.
+    # Neither a Param's range nor an input's declared bounds are serialised with it.
+    buffers = [p for p in inputs.values() if isinstance(p, hl.ImageParam)]
+    for buffer in buffers + [part for _, f in outputs for part in f.output_buffers()]:
+        for d in range(buffer.dimensions()):
+            dim, declared = buffer.dim(d), buffer.parameter()
+            for actual, wanted in (
+                (dim.min(), declared.min_constraint(d)),
+                (dim.extent(), declared.extent_constraint(d)),
+            ):
+                if wanted.defined():
+                    pipeline.add_requirement(actual == wanted)
     for p in (p for p in inputs.values() if isinstance(p, hl.Param)):
         for limit, holds in ((p.parameter().min_value(), ge), (p.parameter().max_value(), le)):
             if limit.defined():

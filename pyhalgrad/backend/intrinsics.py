@@ -14,7 +14,17 @@ CUSTOM_TAG, NO_RULE_TAG = 0x70686701, 0x70686702
 
 
 def _wide(e: Expr) -> Expr:
+    """In a type with room for a sum or a product."""
+    if e.type.bits == 64 and not e.type.is_float:
+        raise ValueError(
+            "saturating, halving and rounding arithmetic is not supported on 64-bit integers. "
+            "Use a narrower type, or write it out with hl.select."
+        )
     return cast(e.type._replace(bits=64), e)
+
+
+def _signed(e: Expr) -> Expr:
+    return _wide(e) if e.type.is_float else cast(I64, _wide(e))
 
 
 def _absolute(type: Type, a: Expr) -> Expr:
@@ -35,8 +45,11 @@ def _lerp(type: Type, a: Expr, b: Expr, weight: Expr) -> Expr:
     elif not type.is_float and weight.type.bits > type.bits:
         weight = cast(word, weight // (weight.type.limits[1] // word.limits[1]))
     share = cast(real, weight) / (1 if weight.type.is_float else weight.type.limits[1])
-    mixed = cast(real, a) + share * (cast(real, b) - cast(real, a))
-    return mixed if type.is_float else cast(type, apply(Op.ROUND, mixed))
+    a, b = cast(real, a), cast(real, b)
+    if not type.is_float:
+        return cast(type, apply(Op.ROUND, a + share * (b - a)))
+    # As Halide has it, so that it is exact at both ends. Its slope b - a is exact where a is b.
+    return apply(Op.CUSTOM, a * (1 - share) + b * share, a, 1 - share, b, share, share, b - a)
 
 
 def _saturate(type: Type, a: Expr) -> Expr:
@@ -53,7 +66,10 @@ def _saturate(type: Type, a: Expr) -> Expr:
 
 
 def _towards_zero(type: Type, a: Expr, b: Expr) -> Expr:
-    quotient = apply(Op.ABS, cast(I64, a)) // apply(Op.ABS, cast(I64, b))
+    if type.kind == "u":
+        return a // b
+    top, bottom = (cast(Type("u", 64), apply(Op.ABS, cast(I64, e))) for e in (a, b))
+    quotient = cast(I64, top // bottom)
     return cast(type, select(apply(Op.XOR, a < 0, b < 0), -quotient, quotient))
 
 
@@ -113,10 +129,10 @@ INTRINSICS: dict[str, Callable[..., Expr]] = {
     "fast_inverse": lambda type, a: 1 / a,
     "fast_inverse_sqrt": lambda type, a: 1 / apply(Op.SQRT, a),
     "saturating_cast": _saturate,
-    "saturating_add": lambda type, a, b: _saturate(type, cast(I64, a) + cast(I64, b)),
-    "saturating_sub": lambda type, a, b: _saturate(type, cast(I64, a) - cast(I64, b)),
+    "saturating_add": lambda type, a, b: _saturate(type, _signed(a) + _signed(b)),
+    "saturating_sub": lambda type, a, b: _saturate(type, _signed(a) - _signed(b)),
     "halving_add": lambda type, a, b: cast(type, (_wide(a) + _wide(b)) // 2),
-    "halving_sub": lambda type, a, b: cast(type, (cast(I64, a) - cast(I64, b)) // 2),
+    "halving_sub": lambda type, a, b: cast(type, (_signed(a) - _signed(b)) // 2),
     "rounding_halving_add": lambda type, a, b: cast(type, (_wide(a) + _wide(b) + 1) // 2),
     "rounding_shift_right": lambda type, a, by: cast(type, _rounded_shift(_wide(a), by)),
     "rounding_shift_left": lambda type, a, by: cast(type, _rounded_shift(_wide(a), -cast(I64, by))),

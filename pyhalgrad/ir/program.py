@@ -1,12 +1,15 @@
 """A whole computation: its outputs, and what must hold for it to run."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from .expr import Expr
 from .func import Func
-from .types import ANNOTATIONS
+from .types import ANNOTATIONS, Op
 from .walk import Transformer
+
+MOST_VALUES = 8  # in a requirement's message, as native/runtime.h has room for
 
 
 class Requirement(NamedTuple):
@@ -15,6 +18,7 @@ class Requirement(NamedTuple):
     condition: Expr
     parts: tuple[str, ...]
     values: tuple[Expr, ...] = ()
+    is_advisory: bool = False  # the results are right even where it fails
 
 
 class Output(NamedTuple):
@@ -38,12 +42,12 @@ class Program:
             Output(by.func(o.func), tuple(map(by.expr, o.extents)), o.phase) for o in self.outputs
         )
         requirements = (
-            Requirement(by.expr(r.condition), r.parts, tuple(map(by.expr, r.values)))
+            r._replace(condition=by.expr(r.condition), values=tuple(map(by.expr, r.values)))
             for r in self.requirements
         )
         return Program(self.inputs, tuple(outputs), tuple(requirements))
 
 
-def without_annotations() -> Transformer:
-    """Drops what only differentiation needs."""
-    return Transformer(on_expr=lambda e, args: args[0] if e.op in ANNOTATIONS else None)
+def without_annotations(kinds: Container[Op] = ANNOTATIONS) -> Transformer:
+    """Leaves the annotated values alone. By default that drops what only differentiation needs."""
+    return Transformer(on_expr=lambda e, args: args[0] if e.op in kinds else None)

@@ -9,16 +9,19 @@ import numpy as np
 from .types import LIBRARY, Op, Type, type_of, whole_limits
 
 
+def _euclidean(a: Any, b: Any) -> tuple[Any, Any]:
+    """The quotient, and a remainder that is never negative. Both are 0 for a divisor of 0."""
+    quotient, remainder = np.divmod(a, b)
+    is_negative = remainder < 0
+    return quotient + is_negative, remainder - b * is_negative
+
+
 def _divide(a: Any, b: Any) -> Any:
-    if a.dtype.kind == "f":
-        return a / b
-    return np.where(b == 0, 0, np.sign(b) * (a // np.where(b == 0, 1, np.abs(b))))
+    return a / b if a.dtype.kind == "f" else _euclidean(a, b)[0]
 
 
 def _remainder(a: Any, b: Any) -> Any:
-    if a.dtype.kind == "f":
-        return a - b * np.floor(a / b)
-    return np.where(b == 0, 0, a % np.where(b == 0, 1, np.abs(b)))
+    return a - b * np.floor(a / b) if a.dtype.kind == "f" else _euclidean(a, b)[1]
 
 
 def _bit_count(count: Callable[[int, int], int]) -> Callable[[Any], Any]:

@@ -79,6 +79,7 @@ class Op(StrEnum):
     CUSTOM = auto()  # (value, x1, slope1, x2, slope2, ...): value, with the slopes given
     RULE = auto()  # (value, tangent, x1, dx1, ...): value, whose tangent reads each dx for its x
     NO_RULE = auto()  # (value, x1, ...): value, whose derivative in each x is unknown
+    REQUIRE = auto()  # (value, condition, number of its message, values to show...): value
     ADD = auto()
     SUB = auto()
     MUL = auto()
@@ -136,8 +137,8 @@ class Op(StrEnum):
 
 PREDICATES = frozenset({Op.LT, Op.LE, Op.EQ, Op.IS_NAN, Op.IS_FINITE})
 ROUNDINGS = frozenset({Op.FLOOR, Op.CEIL, Op.ROUND, Op.TRUNC})
-# Their first argument is their value; the rest only says how to differentiate it.
-ANNOTATIONS = frozenset({Op.CUSTOM, Op.RULE, Op.NO_RULE})
+# Their first argument is their value; the rest only says how to differentiate it or check it.
+ANNOTATIONS = frozenset({Op.CUSTOM, Op.RULE, Op.NO_RULE, Op.REQUIRE})
 # Functions that C's maths library and Halide both know by the op's name.
 IN_HALIDE = ROUNDINGS | {
     Op.SQRT, Op.EXP, Op.LOG, Op.POW, Op.ERF, Op.SIN, Op.COS, Op.TAN, Op.ASIN, Op.ACOS, Op.ATAN,

@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from ..ir.bounds import hull
-from ..ir.expr import ONE, ZERO, Expr
+from ..ir.expr import ONE, ZERO, Expr, const
 from ..ir.func import Box, Func, Kind, array, box_of, extent
 from ..ir.nominal import nominal_volume
-from ..ir.types import Op, Type
+from ..ir.types import F64, Op, Type
 from .costs import Machine
 from .edges import folds_in_place
 from .epilogues import hold_sums
@@ -119,18 +119,24 @@ def _step(
         inputs.append(Input(Type("u", 8), (0,) * len(index), len(inputs)))
         buffers.append(buffer)
 
-    lead = sinks[0].stage
-    ranges = [
-        lead.whole[v.attr] if v.op is Op.VAR else lead.lead.domain[v.attr] for v in lead.axes or ()
-    ]
-    work = sum(s.work for s in kernel.stages) * math.prod(kernel.counts) / nominal_volume(ranges)
     params = tuple(p.type for p in anonymous.params)
     code = Code(params, tuple(inputs), tuple(nests.values()), machine.lanes)
     names = [", ".join(f.name for f in body.funcs) for body in bodies]
     return Step(
-        code, names, kernel.phase, counts, kernel.tasks, volume(ranges) * work,
+        code, names, kernel.phase, counts, kernel.tasks, _work(kernel),
         list(anonymous.params), buffers, outputs, fills, tile,
     )  # fmt: skip
+
+
+def _work(kernel: Kernel) -> Expr:
+    """The cost at the call's own sizes. It sets the threads, and whether Ctrl-C is watched for."""
+    by_loops: dict[Box, float] = {}
+    for stage in kernel.stages:
+        pure = (ends for d, ends in enumerate(stage.whole) if stage.lead.is_pure(d))
+        loops = (*pure, *stage.lead.domain)
+        by_loops[loops] = by_loops.get(loops, 0) + stage.work * math.prod(kernel.counts)
+    terms = (volume(loops) * (work / nominal_volume(loops)) for loops, work in by_loops.items())
+    return sum(terms, start=const(0, F64))
 
 
 def _constant_extents(buffer: Buffer) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ from ..ir.expr import DOMAIN_VARS, MEMORY, ONE, VARYING, Expr, node, rvar, var
 from ..ir.func import Func, Kind, Range, Write, array, extent, state
 from ..ir.nominal import is_long, nominal_volume
 from ..ir.simplify import from_form, maximum, rebuild
-from ..ir.types import I32, Op
+from ..ir.types import F32, I32, Op
 from ..ir.walk import postorder, reads_of, replace_state
 from .costs import Machine
 from .edges import edge_sums, edge_updates
@@ -59,6 +59,8 @@ class Anonymiser:
     def param(self, e: Expr) -> Expr:
         if e.op is Op.CONST:
             return e
+        if e.type.is_float and e.type.bits == 16:  # C and Halide pass one in different registers.
+            return node(Op.CAST, e.type, (self.param(node(Op.CAST, F32, (e,))),))
         offset = e.form[1] if e.type == I32 else 0
         base = e - offset if offset else e
         found = self.params.setdefault(base, node(Op.PARAM, e.type, (), len(self.params)))

@@ -40,7 +40,11 @@ def split_off_sizes(program: Program, machine: Machine) -> tuple[Program, Progra
     sizes += [end for f in funcs(boxes) for ends in f.domain for end in ends]
     if machine.gpu:  # To check a value that only the device holds, the host would have to wait.
         needed = set(_elements(sizes))
-        kept = (r for r in program.requirements if needed.issuperset(_elements([r.condition])))
+        kept = (
+            r
+            for r in program.requirements
+            if not r.is_advisory or needed.issuperset(_elements([r.condition]))
+        )
         program = replace(program, requirements=tuple(kept))
     reads = _elements(
         [*sizes, *(e for r in program.requirements for e in (r.condition, *r.values))]

@@ -1,7 +1,7 @@
 """A Halide pipeline as IR with blanks for its inputs and sizes, and the node that fills them in."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from hashlib import blake2b
 from typing import NamedTuple
 
@@ -10,14 +10,14 @@ from ..backend.generators import Source
 from ..backend.read import read
 from ..ir import retype
 from ..ir.batch import batch
-from ..ir.bounds import demand
 from ..ir.chains import outline_chains
 from ..ir.common import outline_common
-from ..ir.expr import FALSE, ONE, ZERO, Expr, size, var, variables
-from ..ir.func import Box, Func, Kind, array, box_of, define, scalar
+from ..ir.expr import ONE, ZERO, Expr, size, var, variables
+from ..ir.func import Func, array, define, scalar
 from ..ir.indexing import bound_gathers, bound_selects, outline_clamps
-from ..ir.integers import overflow_requirements
-from ..ir.program import Output, Program, Requirement, without_annotations
+from ..ir.program import Output, Program, Requirement
+from ..ir.relax import relaxation
+from ..ir.requirements import for_every_item, with_requirements
 from ..ir.simplify import cast, within
 from ..ir.types import F32, F64
 from ..ir.updates import classify_updates
@@ -37,7 +37,8 @@ class Template:
         digests = [
             f.digest for f in (*self.inputs, *(output.func for output in self.program.outputs))
         ]
-        digests += [r.condition.digest for r in self.program.requirements]
+        for r in self.program.requirements:
+            digests += [repr(r.parts).encode(), *(e.digest for e in (r.condition, *r.values))]
         self.fingerprint = blake2b(b"".join([names.encode(), *digests]), digest_size=16).hexdigest()
 
     def __repr__(self) -> str:
@@ -67,7 +68,7 @@ class Template:
         )
         self.inputs += pipeline.constants
         self.constants = list(pipeline.constants.values())
-        owners = (*source.halide_names, *(port.name for port in source.outputs))
+        owners = (*source.halide_names, *pipeline.output_names)
         self.fixed_extents = [
             {d: n for (name, d), n in pipeline.fixed_extents.items() if name == owner}
             for owner in owners
@@ -80,16 +81,9 @@ class Template:
         program = Program(0, tuple(outputs), tuple(pipeline.requirements))
         for step in (recognise_approximations, bound_selects, bound_gathers):
             program = program.transform(step())
-        plain = program.transform(without_annotations()).outputs
-        boxes = demand(((o.func, box_of(o.extents)) for o in plain), slack=False)
-        requirements = (
-            *program.requirements,
-            *overflow_requirements(boxes),
-            *_reads_stay_inside(source.name, boxes),
-        )
-        program = Program(0, program.outputs, requirements)
+        program = with_requirements(source.name, program, pipeline.messages)
         if relax:
-            relaxed = retype.relax([output.func for output in program.outputs])
+            relaxed = relaxation([output.func for output in program.outputs])
             program = program.transform(relaxed)
             self.inputs = [relaxed.func(f) for f in self.inputs]
             real = (o._replace(func=_as_float(o.func)) for o in program.outputs)
@@ -101,27 +95,6 @@ class Template:
 
 def _as_float(f: Func) -> Func:
     return define(f.name, f.rank, cast(F32, f.here)) if f.type.kind in "iu" else f
-
-
-def _reads_stay_inside(operator: str, boxes: Mapping[Func, Box]) -> list[Requirement]:
-    requirements = []
-    for f, box in boxes.items():
-        is_unread = FALSE
-        for low, high in box:
-            is_unread |= high < low
-        for d, ((low, high), (_, last)) in enumerate(
-            zip(box, f.domain, strict=True) if f.kind is Kind.INPUT else ()
-        ):
-            parts = (
-                f"'{operator}' reads '{f.name}' from ",
-                " to ",
-                f" in its dimension {d}, whose extent is ",
-                ". Give that input a boundary condition, or the operator a smaller `shape`; and "
-                "check `channel_axis`, since without it f[x, y, c] is an array (C, H, W).",
-            )
-            holds = is_unread | ((low >= 0) & (high <= last))
-            requirements.append(Requirement(holds, parts, (low, high, last + 1)))
-    return requirements
 
 
 class Layout(NamedTuple):
@@ -153,6 +126,7 @@ def apply_template(lowering: Lowering, step: Step, *given: Func) -> list[Func]:
     use: Use = step.params
     template, widen = use.template, use.in_float64 or lowering.structure.in_float64
     known, batched, sizes = {}, {}, dict[Expr, Expr]()
+    items = ONE
     for blank, f, layout, source in zip(
         template.inputs, given, use.inputs, step.inputs, strict=True
     ):
@@ -164,6 +138,7 @@ def apply_template(lowering: Lowering, step: Step, *given: Func) -> list[Func]:
             item = whole[(*variables(blank.rank), ZERO)]
             known[blank] = define(blank.name, blank.rank, item, ("item", lowering.at, blank.attr))
             batched[known[blank]] = whole
+            items = lowering.extents(source)[::-1][layout.batch]
         extents = _extents(layout, lowering.extents(source)[::-1])
         sizes |= {
             high + 1: n
@@ -186,8 +161,10 @@ def apply_template(lowering: Lowering, step: Step, *given: Func) -> list[Func]:
         parts = (f"'{name}' must be from {low:g} to {high:g}, not ", "")
         if value.type.is_float:
             limits = (value * 0 + limit for limit in (low, high))
-            lowering.requirements.append(Requirement(within(value, *limits), parts, (value,)))
-    lowering.requirements += program.requirements
+            lowering.requirements.append(
+                Requirement(within(value, *limits), parts, (value,), is_advisory=True)
+            )
+    lowering.requirements += (for_every_item(r, batched, items) for r in program.requirements)
     results = []
     for f, layout in zip(
         batch([o.func for o in program.outputs], batched), use.outputs, strict=True
