@@ -157,6 +157,12 @@ def test_without_a_temporary_folder_the_cache_is_one(folder, temporary, monkeypa
         cube_slope()
 
 
+def test_a_full_temporary_folder_is_passed_over(folder, temporary, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda p: mock.Mock(free=1e9 * (p != temporary)))
+    with cache.work_folder() as work:
+        assert work.parent == folder
+
+
 def test_a_cache_mounted_noexec_is_loaded_through_a_copy(folder, tmp_path, monkeypatch):
     load, noexec = ctypes.CDLL, folder
 

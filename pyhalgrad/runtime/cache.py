@@ -10,6 +10,7 @@ import errno
 import logging
 import math
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from functools import cache
@@ -22,6 +23,7 @@ from ..errors import CompileError
 from . import folders
 
 _DEFAULT_MEGABYTES = 1024
+_WORK_BYTES = 64 << 20  # A disk with less room than this is a last resort for compiling on.
 _SEAL = 16  # bytes
 _COMPILER = ("ir", "ad", "schedule", "backend", "tracing", "runtime", "native")
 
@@ -120,17 +122,17 @@ def _report_unwritable(reason: str | None) -> None:
 
 
 def _new_work_folder(stack: contextlib.ExitStack) -> Path:
-    """In the system's temporary folder; or in the cache, where only that can be written to."""
-    with contextlib.suppress(OSError):
-        return stack.enter_context(folders.work_folder(Path(tempfile.gettempdir()).absolute()))
-    try:
-        directory().mkdir(parents=True, exist_ok=True)
-        return stack.enter_context(folders.work_folder(directory()))
-    except OSError as error:
-        raise CompileError(
-            f"compiling needs a folder that it can write to ({error}). "
-            "Name one in PYHALGRAD_CACHE_DIR or TMPDIR."
-        ) from error
+    """In the system's temporary folder; or in the cache, if that folder is unwritable or full."""
+    for in_cache, room in ((False, _WORK_BYTES), (True, _WORK_BYTES), (False, 0), (True, 0)):
+        with contextlib.suppress(OSError):
+            parent = directory() if in_cache else Path(tempfile.gettempdir()).absolute()
+            if in_cache:
+                parent.mkdir(parents=True, exist_ok=True)
+            if shutil.disk_usage(parent).free >= room:
+                return stack.enter_context(folders.work_folder(parent))
+    raise CompileError(
+        "compiling needs a folder that it can write to. Name one in PYHALGRAD_CACHE_DIR or TMPDIR."
+    )
 
 
 @contextlib.contextmanager
