@@ -22,13 +22,13 @@ find_package(Threads REQUIRED)
 
 execute_process(
     COMMAND "${Python_EXECUTABLE}" -P -c
-        "import array_api_compat, flatbuffers, halide, numpy, platformdirs, scipy, tqdm; print(halide.install_dir(), end='')"
+        "import array_api_compat, flatbuffers, halide, llvmlite, numpy, platformdirs, scipy, tqdm; print(halide.install_dir(), end='')"
     OUTPUT_VARIABLE halide_folder ERROR_VARIABLE error RESULT_VARIABLE status)
 if(NOT status EQUAL 0)
     message(FATAL_ERROR
         "${Python_EXECUTABLE} lacks a package that the build needs:\n${error}\n"
         "Install them with\n"
-        "  ${Python_EXECUTABLE} -m pip install halide==21.0.0 numpy scipy flatbuffers platformdirs tqdm array-api-compat\n"
+        "  ${Python_EXECUTABLE} -m pip install halide==21.0.0 llvmlite numpy scipy flatbuffers platformdirs tqdm array-api-compat\n"
         "or choose another Python with -DPython_EXECUTABLE=PATH.")
 endif()
 

@@ -6,7 +6,8 @@ import pkgutil
 # generators, is then in the installed or built copy.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from . import filters
+# `frameworks` is loaded now: a child forked during a later import would wait on it for ever.
+from . import filters, frameworks  # noqa: F401
 from .checking import check_grads
 from .custom import custom_jvp, stop_gradient
 from .errors import NotDifferentiableError, ZeroGradientWarning
