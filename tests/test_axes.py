@@ -113,6 +113,15 @@ def test_with_a_batch_a_parameter_array_is_shared_or_one_for_each_image(channel_
         np.testing.assert_allclose(found, photos * bank[..., None, None, :3, 2, 1], rtol=1e-6)
 
 
+def test_declared_extents_settle_the_order():
+    kernel = hl.ImageParam(F32, 3, "kernel")
+    kernel.dim(2).set_bounds(0, 3)
+    f = operator(a[x, y, c] * kernel[1, 2, c], (a, kernel), channel_axis=-1)
+    values = picture(3, 4, 4)
+    for given in (values, np.moveaxis(values, 0, -1)):
+        np.testing.assert_allclose(f(PHOTO, given), PHOTO * values[:, 2, 1], rtol=1e-6)
+
+
 @pytest.mark.parametrize("channels", [1, 3, 4])
 @pytest.mark.parametrize(
     "make",
@@ -150,6 +159,10 @@ def test_what_is_evidently_meant_to_be_reversed_needs_no_channel_axis():
     np.testing.assert_array_equal(found, PLANAR * bank[:3, 2, 1, None, None])
     green = operator(a[1, x, y], [a], (x, y), shape=(10, 12))
     np.testing.assert_array_equal(green(PHOTO), PHOTO[..., 1])
+    interleaved = hl.ImageParam(F32, 3, "interleaved")
+    interleaved.dim(0).set_bounds(0, 3)
+    swapped = operator(interleaved[2 - c, x, y], [interleaved], (c, x, y))
+    np.testing.assert_array_equal(swapped(PHOTO), PHOTO[..., ::-1])
 
 
 @pytest.mark.parametrize(("images", "error"), [(["photo"], ValueError), ([0], TypeError)])

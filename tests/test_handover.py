@@ -126,6 +126,23 @@ def test_a_tensor_keeps_all_64_bits_of_a_seed(torch):
     assert (result.item(), torch.autograd.grad(result, values)[0].item()) == (77, 77)
 
 
+@pytest.mark.parametrize("call", [ripple, lambda *a: phg.check_grads(ripple, a)])
+def test_a_mask_is_not_dropped_even_after_a_like_call_without_one(call):
+    ripple(IMAGE, GAINS, 0.5)
+    with pytest.raises(TypeError, match=r"'image'.*mask"):
+        call(np.ma.masked_less(IMAGE, 0), GAINS, 0.5)
+
+
+@pytest.mark.parametrize("type", [int, np.uint64])
+def test_each_call_keeps_all_64_bits_of_a_seed(type):
+    a, seed = hl.ImageParam(hl.Float(32), 1, "a"), hl.Param(hl.UInt(64), "seed")
+    f, ones = phg.operator(define(a[x] * hl.f32(seed % 256), x), inputs=[a, seed]), np.ones(1, "f4")
+    for value in (2**60 + 77, 2**60 + 78, 2**60 + 78, 2**64 - 1, 5):
+        assert f(ones, type(value))[0] == value % 256
+    with pytest.raises(ValueError, match="'seed' must be a whole number that fits uint64"):
+        f(ones, 2**64)
+
+
 def test_a_computed_scalar_must_fit_a_whole_number_parameter():
     f = scaled(hl.Int(32))
     doubled = phg.jit(lambda values, half: f(values, 2 * half))
