@@ -18,8 +18,8 @@ from typing import Any
 import kornia
 import numpy as np
 import torch
+from reference.cases import NAMES
 from suite.measure import keep_freed_memory, median_ms
-from suite.problem import OPERATORS
 
 import pyhalgrad as phg
 from pyhalgrad import filters
@@ -29,7 +29,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 import operators_in_torch
 from operator_cases import CASES, from_torch, to_torch
 
-OTHERS = [name for name in CASES if name not in OPERATORS]
+OTHERS = [name for name in CASES if name not in NAMES]
 
 # Settings that people use, where the tests' are made to be awkward.
 OPTIONS: dict[str, Callable[[int, int], dict[str, Any]]] = {

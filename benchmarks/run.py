@@ -23,10 +23,11 @@ from importlib import metadata
 from pathlib import Path
 
 import psutil
+from reference.cases import NAMES
 from suite import measure, report
 from suite.contenders import CONTENDERS, OURS, works_of
 from suite.measure import Row, Settings
-from suite.problem import FORMS, OPERATORS, WORKS, Problem
+from suite.problem import FORMS, WORKS, Problem
 
 
 def size(text: str) -> tuple[int, int]:
@@ -46,7 +47,7 @@ def parse_arguments() -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add, cpus = parser.add_argument, len(os.sched_getaffinity(0))
-    add("--operators", nargs="+", choices=OPERATORS, default=OPERATORS)
+    add("--operators", nargs="+", choices=NAMES, default=NAMES)
     add("--peers", nargs="+", choices=CONTENDERS, default=list(CONTENDERS), help="we always run")
     add("--works", nargs="+", choices=WORKS, default=WORKS)
     add("--sizes", nargs="+", type=size, default=[(1536, 2560)], metavar="HxW")

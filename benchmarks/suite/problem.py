@@ -6,15 +6,6 @@ from typing import Any
 
 import numpy as np
 
-OPERATORS = (
-    "gaussian_blur",
-    "bilateral_grid",
-    "local_laplacian",
-    "bilateral_slice",
-    "warp",
-    "ssim_map",
-    "bilateral_filter",
-)
 WORKS = ("forward", "vjp", "fit")
 FORMS = ("last", "planar", "grey", "batched", "uint8")
 IMAGES = ("image", "a", "b")
