@@ -253,13 +253,15 @@ class Writer:
         self.usable += [name] * (line.slack is None and not is_write)
 
     def is_defined(self, kind, text, operands, result, scope):
-        """Whether the line is in the traced language, and NumPy's result the same on any machine."""
+        """Whether the line can be traced, and NumPy's result is the same on any machine."""
         floats = [x for x in operands if x.dtype.kind == "f"]
         if result.dtype.name not in TYPES or not 0 < result.size < 40_000 or result.ndim > 4:
             return False
         is_huge = any(x.dtype == object for x in operands)  # NumPy may leave it to Python.
         if is_huge and not re.search("[<>=*+] |clip", text):
             return False
+        if "where" in text and result.dtype.kind in "iu" and re.search(r"\(-?\d", text):
+            return False  # NumPy's own `where` wraps a Python int, which tracing refuses.
         part = re.match(r"(\w+\[.*?\]) [-+*]=", text)
         if part and not is_a_view(eval(part[1], scope)):
             return False

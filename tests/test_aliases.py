@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -219,6 +220,24 @@ def test_an_inner_transforms_argument_may_be_overwritten_once_it_has_returned(si
         return sum((scratch.fill(k), scaled(scratch))[1] for k in (1, 2, 3))
 
     assert phg.grad(loss)(1.0) == 6
+
+
+def test_threads_that_trace_at_once_each_keep_their_values():
+    shared = np.ones(WATCHED_BYTES, np.float32)
+
+    def slopes(k):
+        scratch = np.zeros(WATCHED_BYTES // 2, np.float32)
+
+        def loss(gain):
+            scratch.fill(k)
+            total = np.mean(shared[k * 1000 :] * gain) + np.mean(scratch * gain)
+            scratch[:: 1 + k] = -1
+            return total
+
+        return {round(phg.grad(loss)(1.0), 4) for _ in range(20)}
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(slopes, range(4))) == [{1}, {2}, {3}, {4}]
 
 
 def test_a_large_array_that_is_only_read_is_not_copied():

@@ -14,9 +14,9 @@
 typedef struct watch {
     struct watch *next;
     char *start, *end;  /* the array */
-    char *first, *last; /* its whole pages; the bytes around them are saved at once */
-    char *copy;
-    int is_saved;
+    char *first, *last; /* its whole pages */
+    char *pages;        /* a copy of those, once they may change; MAP_FAILED without the memory */
+    char edges[];       /* the bytes before `first`, and then those from `last` on */
 } watch;
 
 static watch *watches; /* those that are not saved yet */
@@ -34,12 +34,10 @@ static void lock(void) {
 
 static void unlock(void) { __atomic_clear(&is_locked, __ATOMIC_RELEASE); }
 
-static void save(const watch *w, const char *from, const char *to) {
-    memcpy(w->copy + (from - w->start), from, to - from);
-}
-
-static int differs(const watch *w, const char *from, const char *to) {
-    return memcmp(w->copy + (from - w->start), from, to - from) != 0;
+static void save_pages(watch *w) {
+    size_t size = w->last - w->first;
+    w->pages = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (w->pages != MAP_FAILED) memcpy(w->pages, w->first, size);
 }
 
 /* All the pages from `at` to `last` that no watch covers. */
@@ -60,7 +58,7 @@ static void on_fault(int signal, siginfo_t *info, void *context) {
     lock();
     watch *all = watches;
     watches = NULL;
-    for (watch *w = all; w; w = w->next) save(w, w->first, w->last), w->is_saved = 1;
+    for (watch *w = all; w; w = w->next) save_pages(w);
     for (watch *w = all; w; w = w->next) make_writable(w->first, w->last);
     if (was_sent || releases_seen == releases) {
         sigaction(SIGSEGV, &previous, NULL);
@@ -79,16 +77,15 @@ static void install_handler(void) {
     if (found.sa_sigaction != on_fault) previous = found;
 }
 
-/* Watch writable memory of several pages; `copy` is as large. NULL if the system refuses. */
-watch *phg_watch(char *start, size_t size, char *copy) {
+/* Watch writable memory of several pages. NULL if the system refuses. */
+watch *phg_watch(char *start, size_t size) {
     uintptr_t page = sysconf(_SC_PAGESIZE);
-    watch *w = malloc(sizeof *w);
+    size_t head = -(uintptr_t)start % page, tail = (uintptr_t)(start + size) % page;
+    watch *w = malloc(sizeof *w + head + tail);
     if (!w) return NULL;
-    *w = (watch){.start = start, .end = start + size, .copy = copy};
-    w->first = w->start + -(uintptr_t)w->start % page;
-    w->last = w->end - (uintptr_t)w->end % page;
-    save(w, w->start, w->first);
-    save(w, w->last, w->end);
+    *w = (watch){NULL, start, start + size, start + head, start + size - tail, NULL};
+    memcpy(w->edges, w->start, head);
+    memcpy(w->edges + head, w->last, tail);
     lock();
     install_handler();
     if (mprotect(w->first, w->last - w->first, PROT_READ) == 0) {
@@ -103,19 +100,34 @@ watch *phg_watch(char *start, size_t size, char *copy) {
     return w;
 }
 
-/* End a watch. Nonzero if the memory may have changed; then `copy` holds what it was. */
+/* End a watch. Nonzero if the memory may have changed; then `phg_recall` must follow. */
 int phg_unwatch(watch *w) {
+    size_t head = w->first - w->start, tail = w->end - w->last;
     lock();
-    if (!w->is_saved) {
-        w->is_saved = differs(w, w->start, w->first) || differs(w, w->last, w->end);
-        if (w->is_saved) save(w, w->first, w->last);
+    if (!w->pages) {
+        if (memcmp(w->edges, w->start, head) || memcmp(w->edges + head, w->last, tail))
+            save_pages(w);
         watch **link = &watches;
         while (*link != w) link = &(*link)->next;
         *link = w->next;
         make_writable(w->first, w->last);
     }
     unlock();
-    int is_saved = w->is_saved;
+    if (w->pages) return 1;
+    free(w);
+    return 0;
+}
+
+/* Copy what the memory held to `to`, unless that is NULL. Zero if it could not be saved. */
+int phg_recall(watch *w, char *to) {
+    size_t head = w->first - w->start, middle = w->last - w->first;
+    int is_saved = w->pages != MAP_FAILED;
+    if (is_saved && to) {
+        memcpy(to, w->edges, head);
+        memcpy(to + head, w->pages, middle);
+        memcpy(to + head + middle, w->edges + head, w->end - w->last);
+    }
+    if (is_saved) munmap(w->pages, middle);
     free(w);
     return is_saved;
 }

@@ -21,14 +21,16 @@ from ..runtime import buffers
 if TYPE_CHECKING:
     from .values import Traced
 
-# Copying 1 MiB and watching it both take some 30 us. For 47 MB it is 3 ms against 0.05 ms.
-WATCHED_BYTES = 1 << 20
-_COMPARED_AS_BYTES = 1 << 14
+# Copying 2 MiB and watching it both take about 0.08 ms. For 47 MB it is 3 ms against 0.09 ms.
+WATCHED_BYTES = 1 << 21
+_COMPARED_AS_BYTES = 1 << 16
 
-_library = ctypes.PyDLL(_native.__file__)
-_library.phg_watch.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p
+_library = ctypes.PyDLL(_native.__file__)  # It keeps the GIL, so no fork finds the watches locked.
+_library.phg_watch.argtypes = ctypes.c_void_p, ctypes.c_size_t
 _library.phg_watch.restype = ctypes.c_void_p
 _library.phg_unwatch.argtypes = (ctypes.c_void_p,)
+_library.memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
+_library.phg_recall.argtypes = ctypes.c_void_p, ctypes.c_void_p
 
 
 def _can_be_watched(array: np.ndarray) -> bool:
@@ -42,10 +44,11 @@ def _can_be_watched(array: np.ndarray) -> bool:
 
 
 def _same_bits(a: np.ndarray, b: np.ndarray) -> bool:
+    """Whether `a` still equals its dense copy `b`, NaN included."""
     if a.nbytes <= _COMPARED_AS_BYTES and a.dtype == b.dtype:
         return a.tobytes() == b.tobytes()
-    a, b = (x.view(f"{x.dtype.byteorder}u{x.itemsize}") for x in (a, b))
-    return np.array_equal(a, b)
+    a = buffers.dense(a) if a.dtype != b.dtype else np.ascontiguousarray(a)
+    return not _library.memcmp(a.ctypes.data, b.ctypes.data, a.nbytes)
 
 
 class Snapshot:
@@ -56,31 +59,38 @@ class Snapshot:
     def __init__(self, array: np.ndarray) -> None:
         self.array = self.data = array
         if array.nbytes >= WATCHED_BYTES and _can_be_watched(array):
-            with contextlib.suppress(OSError):
-                room = mmap.mmap(-1, array.nbytes, mmap.MAP_PRIVATE)  # No memory, until it is used.
-                self._copy = np.ndarray(array.shape, array.dtype, room)
-                self._start()
-        if not self._watch:
+            self._start()
+        else:
             self.data = buffers.copied(array)
 
     def _start(self) -> None:
-        array, copy = self.array, self._copy
-        self._watch = _library.phg_watch(array.ctypes.data, array.nbytes, copy.ctypes.data)
+        self._watch = _library.phg_watch(self.array.ctypes.data, self.array.nbytes)
+        if not self._watch:
+            self.data = buffers.copied(self.array)
 
-    def end(self, unwatch: Any = _library.phg_unwatch) -> None:
+    def end(self) -> None:
         """After this, `data` has the old values."""
         watch, self._watch = self._watch, None
-        if watch and unwatch(watch):
-            self.data = self._copy
+        if not watch or not _library.phg_unwatch(watch):
+            return
+        address = None
+        try:
+            self.data = buffers.empty(self.array.shape, self.array.dtype)
+            address = self.data.ctypes.data
+        finally:
+            is_saved = _library.phg_recall(watch, address)
+        if not is_saved:
+            raise MemoryError("cannot copy an array that the traced function has overwritten")
 
-    __del__ = end
+    def __del__(self, library: Any = _library) -> None:
+        if self._watch and library.phg_unwatch(self._watch):
+            library.phg_recall(self._watch, None)
 
     def has_changed(self) -> bool:
         if self._watch:  # Only its end tells what a watch has seen, so another takes over.
             self.end()
             if self.data is self.array:
                 self._start()
-                self.data = self.array if self._watch else buffers.copied(self.array)
         return self.data is not self.array and not _same_bits(self.array, self.data)
 
 

@@ -82,8 +82,8 @@ class traced:
             found = [x.snapshot for x in _live_leaves()] if written else []
         else:
             aliases.forget()
-            found = snapshots.settle(_live_leaves())
-            tracing.leaves.clear()
+            leaves, tracing.leaves = _live_leaves(), []
+            found = snapshots.settle(leaves)
         if failure:
             return
         snapshots.check_tensors(found)
@@ -204,13 +204,18 @@ class Traced(NDArrayOperatorsMixin):
     __truediv__, __rtruediv__, __itruediv__ = _arithmetic(np.divide)
     __floordiv__, __rfloordiv__, __ifloordiv__ = _arithmetic(np.floor_divide)
     __mod__, __rmod__, __imod__ = _arithmetic(np.remainder)
-    __pow__, __rpow__, __ipow__ = _arithmetic(np.power)
+    _power, __rpow__, __ipow__ = _arithmetic(np.power)
     __matmul__, __rmatmul__, __imatmul__ = _arithmetic(np.matmul)
     __and__, __rand__, __iand__ = _arithmetic(np.bitwise_and)
     __or__, __ror__, __ior__ = _arithmetic(np.bitwise_or)
     __xor__, __rxor__, __ixor__ = _arithmetic(np.bitwise_xor)
     __lshift__, __rlshift__, __ilshift__ = _arithmetic(np.left_shift)
     __rshift__, __rrshift__, __irshift__ = _arithmetic(np.right_shift)
+
+    def __pow__(self, other: Any) -> Any:
+        # NumPy's `x ** 2` is np.square, which gives truth values another type than np.power does.
+        is_square = type(other) is int and other == 2 and self.dtype.kind == "b" and self.ndim
+        return ufuncs.call_ufunc(np.square, [self]) if is_square else self._power(other)
 
     if TYPE_CHECKING:  # A real one would slow down every attribute; see `_add_array_methods`.
 
