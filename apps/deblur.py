@@ -18,6 +18,8 @@ from skimage import data, metrics, restoration
 import pyhalgrad as phg
 from pyhalgrad import filters
 
+from ._files import save_figure, save_text
+
 
 def estimate_kernel(sharp: np.ndarray | Path, blurred: np.ndarray | Path, size: int) -> np.ndarray:
     start = {"kernel": np.full((size, size), size**-2, np.float32)}
@@ -93,7 +95,7 @@ def demonstrate(
     results |= {name: max(tries, key=psnr) for name, tries in rivals(blurred, kernel).items()}
     results["Total variation"] = deconvolve(blurred, kernel, weight, steps)
     pictures = {f"{name} ({psnr(image):.1f} dB)": image for name, image in results.items()}
-    draw(pictures, kernel).savefig(out / "deblur.png", dpi=100)
+    save_figure(draw(pictures, kernel), out / "deblur.png")
     error = float(np.linalg.norm(kernel - truth) / np.linalg.norm(truth))
     print(f"kernel error {error:.1%}", *pictures, sep="\n")
     return {name: psnr(image) for name, image in results.items()} | {"kernel error": error}
@@ -117,8 +119,8 @@ def main(argv: list[str] | None = None) -> None:
     args.out.mkdir(parents=True, exist_ok=True)
     if args.pair:
         kernel = estimate_kernel(args.pair[0], args.pair[1], args.size)
-        np.savetxt(args.out / "kernel.txt", kernel)
-        draw({}, kernel).savefig(args.out / "deblur.png", dpi=100)
+        save_text(args.out / "kernel.txt", kernel)
+        save_figure(draw({}, kernel), args.out / "deblur.png")
         for path in args.photos:
             photo = np.atleast_3d(phg.imread(path))
             colours = photo[..., : 3 if photo.shape[2] >= 3 else 1]

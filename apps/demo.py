@@ -15,6 +15,7 @@ from skimage import data
 
 import pyhalgrad as phg
 from pyhalgrad import filters
+from pyhalgrad.whole_files import replacing
 
 START = {"alpha": 0.0, "beta": 1.0}  # These change nothing.
 
@@ -98,7 +99,8 @@ def main(argv: list[str] | None = None) -> dict[str, float]:
 
     fitted = filters.local_laplacian(photo, **result.params)
     pictures = {"Before": photo, "After (NumPy and SciPy)": target, "Recovered": fitted}
-    draw(pictures, path, truth, losses).savefig(args.out / "demo.png", dpi=100)
+    with replacing(args.out / "demo.png") as file:
+        draw(pictures, path, truth, losses).savefig(file, format="png", dpi=100)
     print(f"wrote {args.out / 'demo.png'}")
     return result.params
 

@@ -26,6 +26,8 @@ from tqdm import trange
 
 from pyhalgrad import filters
 
+from ._files import save_figure
+
 DEPTH, THUMBNAIL = 8, 64
 
 Slicer = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -164,7 +166,7 @@ def main(argv: list[str] | None = None) -> dict[str, float]:
         result = model(photo[None])[0].clamp(0, 1)
     before, after = psnr(photo, target), psnr(result, target)
     pictures = {f"Input ({before:.1f} dB)": photo, f"Network ({after:.1f} dB)": result}
-    draw(pictures | {"Target": target}).savefig(args.out / "hdrnet.png", dpi=100)
+    save_figure(draw(pictures | {"Target": target}), args.out / "hdrnet.png")
     print(f"on a photo that it has not seen: {after:.1f} dB, from {before:.1f} dB")
 
     times = step_times(model, pairs[:, : args.batch], repeats=9)

@@ -19,6 +19,8 @@ from skimage import color, data, metrics
 import pyhalgrad as phg
 from pyhalgrad import filters
 
+from ._files import save_figure, save_text
+
 Params = dict[str, Any]
 
 
@@ -64,7 +66,7 @@ def write_cube(path: Path, params: Params, size: int = 33) -> None:
     """Red varies fastest in a .cube file, as it does in `lattice`."""
     colours = grade(lattice(size).reshape(size * size, size, 3), **params)
     rows = np.clip(colours, 0, 1).reshape(-1, 3)
-    np.savetxt(path, rows, fmt="%.6f", header=f"LUT_3D_SIZE {size}", comments="")
+    save_text(path, rows, fmt="%.6f", header=f"LUT_3D_SIZE {size}", comments="")
 
 
 def retouch(photo: np.ndarray) -> np.ndarray:
@@ -100,7 +102,7 @@ def demonstrate(out: Path, steps: int, stride: int = 1) -> tuple[phg.Result, flo
     before, after = (metrics.peak_signal_noise_ratio(wanted, x) for x in (new, matched))
     print(f"on a photo that was not fitted: {after:.1f} dB, from {before:.1f} dB untouched")
     pictures = {"A new photo": new, "The look": wanted, f"Matched ({after:.1f} dB)": matched}
-    draw(pictures, result).savefig(out / "match_look.png", dpi=100)
+    save_figure(draw(pictures, result), out / "match_look.png")
     return result, after
 
 
@@ -135,7 +137,7 @@ def main(argv: list[str] | None = None) -> None:
             "A colour chart": chart,
             "Graded": grade(chart.astype(np.float32), **result.params),
         }
-        draw(pictures, result).savefig(args.out / "match_look.png", dpi=100)
+        save_figure(draw(pictures, result), args.out / "match_look.png")
     else:
         result, _ = demonstrate(args.out, args.steps)
     write_cube(args.out / "look.cube", result.params)

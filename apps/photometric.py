@@ -18,6 +18,7 @@ from skimage import data, transform
 
 import pyhalgrad as phg
 
+from ._files import save_figure
 from .two_views import patch_error, photometric_error, visible
 
 Unknowns = dict[str, np.ndarray]
@@ -278,7 +279,7 @@ def main(argv: list[str] | None = None) -> dict[str, float]:
     for name, value in scores.items():
         print(f"{name:32} {value:.3f}")
     path = args.out / f"photometric_{args.scene}.png"
-    draw(panels).savefig(path, dpi=100)
+    save_figure(draw(panels), path)
     print(f"wrote {path}")
     return scores
 

@@ -45,6 +45,15 @@ class Shift:
     def generate(self):
         self.output[x, y, c] = self.image[(x + self.by) % self.image.width(), y, c]
 
+@hl.generator(name="tiled")
+class Tiled:
+    image = hl.InputBuffer(hl.Float(32), 3)
+    gains = hl.InputBuffer(hl.Float(32), 3)
+    output = hl.OutputBuffer(hl.Float(32), 3)
+
+    def generate(self):
+        self.output[x, y, c] = self.image[x, y, c] * self.gains[x % 2, y % 2, c]
+
 @hl.generator(name="dim")
 class Dim:
     image = hl.InputBuffer(hl.UInt(16), 2)
@@ -324,6 +333,15 @@ def test_a_users_generator_sees_channels_last_files_as_x_y_c(run):
     run("fit", "my filters.py:Tint", "in.png", "target.tif", "gain=1", "--out", "fit")
     saved = json.loads(Path("fit/params.json").read_text())
     assert (saved["filter"], saved["params"]) == ("tint", {"gain": pytest.approx(0.5, abs=1e-3)})
+
+
+def test_a_further_input_is_an_image_only_if_it_has_the_size_of_one(run):
+    rng = np.random.default_rng(0)
+    table, picture = rng.random((3, 2, 2)), rng.random(UNIT.shape)
+    for gains, tile in ((table, table.transpose(1, 2, 0)), (picture, picture[:2, :2])):
+        np.save("gains.npy", gains)
+        run("apply", "my filters.py:tiled", "in.png", "out.npy", "gains=gains.npy")
+        np.testing.assert_allclose(np.load("out.npy"), UNIT * np.tile(tile, (48, 64, 1)), 1e-6)
 
 
 def test_a_generator_param_is_set_like_any_other(run):

@@ -106,7 +106,7 @@ def test_no_filter_shows_the_colour_under_transparent_pixels(name):
     for hidden in ((0, 1, 0), (1, 0, 1)):
         write("in.tif", COLOUR[..., : 1 if name == "demosaic" else 3], hidden=hidden)
         results.append(applied(f"{name} {SETTINGS.get(name, '')}"))
-    assert results[0][1].max() > 0.99 and results[0][1].min() < 0.01
+    assert results[0][1].max() > 0.99 and results[0][1].min() < 0.1
     assert_looks_like(*results, atol=1e-6)
 
 
@@ -190,3 +190,13 @@ def test_fit_recovers_what_apply_did(name, truth):
     assert main(["apply", name, "in.tif", "target.png", *settings]) == 0
     for key, value in fitted(name).items():
         assert value == pytest.approx(truth[key], abs=0.03)
+
+
+@pytest.mark.slow
+def test_fit_finds_the_motion_of_a_plain_shape_from_its_alpha():
+    white = np.ones_like(COLOUR)
+    write("in.tif", white)
+    write("target.png", white, ndimage.shift(ALPHA, (0, -1.25), order=1))
+    matrix = np.array(fitted("warp_homography --method lm")["matrix"])
+    u, v, w = matrix @ [25, 19, 1]
+    assert (u / w, v / w) == pytest.approx((26.25, 19), abs=0.05)

@@ -110,6 +110,7 @@ def test_a_relaxed_operator_keeps_raw_units_for_arrays_and_files_of_any_depth(tm
         lambda: (gained, PHOTO, 0.8 * PHOTO),
         lambda: (gained, PHOTO, PHOTO.astype(int)),
         lambda: (gained, PHOTO.astype(np.float32), PHOTO),
+        lambda: (lambda image, gain: gain * blurred(image, 1), PHOTO, UNIT),
         lambda: (lambda gain: PHOTO * gain, (), PHOTO),
         lambda: (integer_gain(hl.Float(32)), GREY, GREY),
         lambda: (integer_gain(hl.UInt(8), relax=True), GREY, GREY / 255),
@@ -130,9 +131,10 @@ def test_a_far_start_or_a_bright_input_is_not_taken_for_another_scale():
     assert fitted_gain(gained, bright, stored(0.8 * bright)) == pytest.approx(0.8, abs=1e-3)
 
 
-def test_an_integer_input_whose_scale_cannot_be_told_is_refused():
-    with pytest.raises(TypeError, match="cannot tell which scale"):
-        fitted_gain(lambda image, gain: gain * blurred(image / 255, 1), PHOTO, PHOTO)
+def test_a_model_that_cannot_be_traced_gets_its_integers_unchanged():
+    table = np.linspace(0, 1, 256, dtype=np.float32)
+    found = fitted_gain(lambda image, gain: gain * table[image], PHOTO, stored(0.4 * UNIT))
+    assert found == pytest.approx(0.4, abs=1e-3)
 
 
 @pytest.mark.parametrize(

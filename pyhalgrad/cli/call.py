@@ -38,7 +38,9 @@ class Call:
         relax = args.relax or (saved is not None and saved.relax)
         call = cls(find(args.filter, relax), relax)
         for name, parameter in call.filter.parameters.items():
-            if parameter.default is not None:
+            if parameter.ndim and parameter.default is not None:
+                call.values[name] = np.asarray(parameter.default, parameter.dtype)
+            elif parameter.default is not None:
                 call.values[name] = parameter.default
         if saved is not None:
             try:

@@ -1,7 +1,7 @@
 """Putting a model's inputs on the scale of its targets, where 1 is white."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -49,7 +49,8 @@ class Arguments:
 
     inputs: tuple[Any, ...]
     fixed: dict[str, Any]
-    is_scaled: bool  # Whether some were integers, and now lie in [0, 1].
+    is_scaled: bool = False  # Whether some were integers, and now lie in [0, 1].
+    is_unexamined: bool = False  # Whether some are integers, whose use could not be traced.
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Model:
     fixed: Mapping[str, Any]
     start: Params
     # For each set of integer arguments, those that a Python function takes in raw units.
-    _raw: dict[tuple, set[Hashable]] = field(default_factory=dict)
+    _raw: dict[tuple, set[Hashable] | None] = field(default_factory=dict)
 
     def __call__(self, arguments: Arguments, params: Params) -> Any:
         return self.function(*arguments.inputs, **params, **arguments.fixed)
@@ -84,15 +85,17 @@ class Model:
             else:
                 given[key] = unmasked("an input", value)
         integers = {path: x for path, x in trees.paths(given) if white_of(x) and np.ndim(x)}
-        if to_scale := integers.keys() - self._taken_raw(given, integers):
+        if (raw := self._taken_raw(given, integers)) is None:
+            return replace(self._split(given), is_scaled=is_scaled, is_unexamined=True)
+        if to_scale := integers.keys() - raw:
             given = _with(given, {path: scaled(integers[path]) for path in to_scale})
         if isinstance(self.function, Operator):
             given = {key: x if white_of(x) else scaled(x) for key, x in given.items()}
-        return self._split(given, is_scaled or bool(to_scale))
+        return replace(self._split(given), is_scaled=is_scaled or bool(to_scale))
 
-    def _split(self, given: dict[Any, Any], is_scaled: bool = False) -> Arguments:
+    def _split(self, given: dict[Any, Any]) -> Arguments:
         inputs = tuple(x for key, x in given.items() if key not in self.fixed)
-        return Arguments(inputs, {name: given[name] for name in self.fixed}, is_scaled)
+        return Arguments(inputs, {name: given[name] for name in self.fixed})
 
     def _integer_type(self, key: Any) -> np.dtype | None:
         """That of an operator's input at this position or of this name, if it has one."""
@@ -103,29 +106,33 @@ class Model:
         dtype = parameter.dtype if parameter else None
         return dtype if dtype is not None and dtype.kind != "f" else None
 
-    def _taken_raw(self, given: dict[Any, Any], integers: dict[Any, Any]) -> set[Hashable]:
-        """Those of `integers`, by their paths in `given`, that the model treats as integers."""
+    def _taken_raw(self, given: dict[Any, Any], integers: dict[Any, Any]) -> set[Hashable] | None:
+        """Those of `integers`, by their paths in `given`, that the model treats as integers.
+
+        None if it does something with them that cannot be traced, such as `table[image]`.
+        """
         if isinstance(self.function, Operator) or not integers:
             return {path for path in integers if self._integer_type(path[0]) is not None}
         key = tuple((path, white_of(x)) for path, x in integers.items())
         if key not in self._raw:
-            with traced(order=0):
-                leaves = {path: lift(x) for path, x in integers.items()}
-                try:
-                    nodes = self._nodes(self._split(_with(given, leaves)))
-                except (TypeError, IndexError, AttributeError) as error:
-                    self._nodes(self._split(given))  # An error of the model's own comes first.
-                    raise TypeError(
-                        "'model' does something with a uint8 or uint16 input that cannot be "
-                        "traced, so fit cannot tell which scale it expects. Pass that input as "
-                        "floats, such as image / 255, or as int32 if it holds indices"
-                    ) from error
-                except OverflowError:  # Arithmetic that its type cannot hold is meant for floats.
-                    nodes = []
-            self._raw[key] = {path for path, x in leaves.items() if _is_used_raw(x, nodes)}
+            self._raw[key] = self._traced_as_raw(given, integers)
+        if (raw := self._raw[key]) is None:
+            return None
         # Beside a first input, an array of zeros and ones is a mask rather than a black image.
-        masks = {path for path, x in integers.items() if path != (0,) and to_host(x).max() == 1}
-        return self._raw[key] | masks
+        return raw | {path for path, x in integers.items() if path != (0,) and _peak(x) == 1}
+
+    def _traced_as_raw(
+        self, given: dict[Any, Any], integers: dict[Any, Any]
+    ) -> set[Hashable] | None:
+        with traced(order=0):
+            leaves = {path: lift(x) for path, x in integers.items()}
+            try:
+                nodes = self._nodes(self._split(_with(given, leaves)))
+            except OverflowError:  # Arithmetic that their type cannot hold is meant for floats.
+                return set()
+            except Exception:  # An error that is the model's own comes again in the fit.
+                return None
+        return {path for path, x in leaves.items() if _is_used_raw(x, nodes)}
 
     def _nodes(self, arguments: Arguments) -> list[Traced]:
         """The graph of a call. No parameter looks like a constant in it."""
@@ -142,7 +149,7 @@ class Model:
         It takes both data on two scales and an output whose size is far from the target's, since
         either alone may be meant. `is_scaled` and `is_raw` say what is known of the target's units.
         """
-        if not (is_scaled or is_raw or arguments.is_scaled):
+        if not (is_scaled or is_raw or arguments.is_scaled or arguments.is_unexamined):
             return
         is_high = not is_scaled and _peak(target) > _RAW_PEAK
         has_raw_data = any(x > _RAW_PEAK for x in self._peaks(arguments))
