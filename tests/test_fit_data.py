@@ -76,6 +76,11 @@ def test_a_model_that_scales_its_own_input_gets_it_unchanged(model):
     assert fitted_gain(model, PHOTO, stored(0.4 * UNIT)) == pytest.approx(0.4, abs=1e-3)
 
 
+def test_a_model_written_in_raw_units_gets_them():
+    found = fitted_gain(lambda image, gain: (255 - image) * gain, PHOTO, (255 - PHOTO) * 0.6)
+    assert found == pytest.approx(0.6)
+
+
 def test_labels_stay_integers_beside_an_image_that_is_scaled():
     def model(image, labels, gain):
         return np.where(labels == 2, gain * image, image)
@@ -117,9 +122,10 @@ def test_a_relaxed_operator_keeps_raw_units_for_arrays_and_files_of_any_depth(tm
         lambda: (integer_gain(hl.UInt(8), relax=True), GREY / np.float32(255), GREY),
     ],
 )
-def test_sides_on_different_scales_are_refused(problem):
+@pytest.mark.parametrize("loss", ["mse", lambda a, b: np.sum((a - b) ** 2)])
+def test_sides_on_different_scales_are_refused(problem, loss):
     with pytest.raises(ValueError, match="different scales"):
-        phg.fit(*problem(), {"gain": 1.0})
+        phg.fit(*problem(), {"gain": 1.0}, loss=loss)
 
 
 def test_a_far_start_or_a_bright_input_is_not_taken_for_another_scale():

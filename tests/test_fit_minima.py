@@ -125,6 +125,15 @@ def test_the_default_method_finds_just_the_unknowns_in_the_null_space(unknowns, 
     ]
 
 
+def test_a_kernel_and_a_gain_share_their_scale():
+    def model(image, kernel, gain):
+        return filters.convolve(image, kernel) * gain
+
+    init = {"kernel": np.full((7, 7), 1 / 49, np.float32), "gain": 1.0}
+    result = phg.fit(model, PHOTO, filters.gaussian_blur(PHOTO, 1.0), init, tolerance=1e-4)
+    assert result.undetermined["gain"] and result.undetermined["kernel"][3, 3]
+
+
 def test_an_ill_conditioned_problem_is_solved_and_not_called_undetermined():
     matrix = T[:, None] ** np.arange(6)
     result = phg.fit(linear, matrix, NOISE, {"x": np.zeros(6)})

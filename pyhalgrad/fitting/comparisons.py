@@ -74,16 +74,14 @@ class Comparisons:
             return {str(i): self._residual(*pair) for i, pair in enumerate(compared(params))}
 
         def check() -> None:
-            if callable(self.loss):  # It may compare anything with anything.
-                return
             with traced(order=0):
-                compared(transforms.lift_arguments(self.model.start))
-            with naming_the_pair():
-                for i, (target, raw) in enumerate(zip(targets, raw_types, strict=True)):
-                    is_raw = raw is not None
-                    self.model.require_one_scale(
-                        arguments, i, target.values, target.is_scaled, is_raw
-                    )
+                pairs = compared(transforms.lift_arguments(self.model.start))
+            for i, ((output, target), raw) in enumerate(zip(pairs, raw_types, strict=True)):
+                if np.shape(output) == np.shape(target.values):  # A loss function may take others.
+                    with naming_the_pair():
+                        self.model.require_one_scale(
+                            arguments, i, target.values, target.is_scaled, raw is not None
+                        )
 
         return Objective(loss, residuals, lambda key: norms[int(key)], check)
 

@@ -15,7 +15,7 @@ from .run import NotFinite, Run
 from .vectors import Params, add, dot, each, flatten, size, split, times, unflatten, zeros
 
 # Up to here a product per unknown costs no more than a conjugate gradient solve.
-_MOST_DENSE_UNKNOWNS = 32
+MOST_DENSE_UNKNOWNS = 32
 _FIRST_SAMPLES, _LATER_SAMPLES = 12, 4
 _CG_REDUCTION = 0.01
 # An unknown is undetermined if this much of it lies in A's null space, in units of D.
@@ -75,7 +75,10 @@ class DenseEquations:
 
 
 class MatrixFreeEquations:
-    """Conjugate gradients, preconditioned by a sampled diagonal. Nothing is stored of A."""
+    """Conjugate gradients, preconditioned by a sampled diagonal. Nothing is stored of A.
+
+    `hot` says that there will be enough solves to repay compiling their vector arithmetic.
+    """
 
     def __init__(
         self, run: Run, point: Point, previous: Params | None, cg_steps: int, hot: bool
@@ -127,13 +130,11 @@ class MatrixFreeEquations:
 Equations = DenseEquations | MatrixFreeEquations
 
 
-def equations_at(
-    run: Run, point: Point, previous: Params | None, cg_steps: int, hot: bool = True
-) -> Equations:
-    """`previous` is the last step's diagonal. `hot` says that many solves will follow."""
-    if sum(map(size, point.params.values())) <= _MOST_DENSE_UNKNOWNS:
+def equations_at(run: Run, point: Point, previous: Params | None, cg_steps: int) -> Equations:
+    """`previous` is the last step's diagonal."""
+    if sum(map(size, point.params.values())) <= MOST_DENSE_UNKNOWNS:
         return DenseEquations(run, point, previous)
-    return MatrixFreeEquations(run, point, previous, cg_steps, hot)
+    return MatrixFreeEquations(run, point, previous, cg_steps, hot=True)
 
 
 def _inverse(diagonal: Any, added: Any, free: Any) -> Any:

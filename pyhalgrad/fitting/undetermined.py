@@ -8,11 +8,14 @@ import numpy as np
 
 from pyhalgrad import transforms
 
-from .normal_equations import equations_at
+from .normal_equations import MOST_DENSE_UNKNOWNS, DenseEquations, MatrixFreeEquations
 from .objective import Point
 from .run import Masks, NotFinite, Run
 from .space import Space
 from .vectors import Params, flatten, split, unflatten
+
+# A product with J^T J costs about what a step does. These keep the search in proportion to a fit.
+_PRODUCTS_PER_STEP, _MOST_PRODUCTS = 4, 256
 
 
 def null_space(run: Run, point: Point, penalty: Callable[..., Any] | None, cg_steps: int) -> Masks:
@@ -29,10 +32,13 @@ def null_space(run: Run, point: Point, penalty: Callable[..., Any] | None, cg_st
     if penalised.any():
         pinned = (unflatten(np.where(penalised, origin, x), point.params) for x in (low, high))
         outputs.space = Space(run.space.start, *pinned)
-    # An iteration costs about what a step does, so this keeps the search in proportion to the fit.
-    cg_steps = min(cg_steps, max(2 * len(run.history), 30))
+    budget = np.clip(_PRODUCTS_PER_STEP * len(run.history), MOST_DENSE_UNKNOWNS, _MOST_PRODUCTS)
     try:
-        masks = equations_at(outputs, point, None, cg_steps, hot=False).undetermined()
+        if len(origin) <= budget:
+            masks = DenseEquations(outputs, point, None).undetermined()
+        else:
+            steps = min(cg_steps, int(budget))
+            masks = MatrixFreeEquations(outputs, point, None, steps, hot=False).undetermined()
     except NotFinite:  # The output's slope is not finite at some sample that the loss leaves out.
         return {}
     return {name: masks[name] & ~x for name, x in split(penalised, point.params).items()}

@@ -23,6 +23,7 @@ _RAW_PEAK = 16.0
 _MISMATCH = 32.0
 
 _COMPARISONS = {"less", "less_equal", "greater", "greater_equal"}
+_WITH_LEVELS = {"add", "subtract", "minimum", "maximum"}
 _INTEGER_OPERATIONS = {
     *("equal", "not_equal", "left_shift", "right_shift"),
     *("bitwise_and", "bitwise_or", "bitwise_xor", "invert"),
@@ -193,8 +194,8 @@ def _with(tree: Any, changes: Mapping[Any, Any]) -> Any:
 def _is_used_raw(image: Traced, nodes: Sequence[Traced]) -> bool:
     """Whether a function shows that it knows `image` to hold integers.
 
-    It does if it divides them by their white, tests them as labels or against a level above 1, or
-    hands them to an operator's integer input.
+    It does if it divides them by their white, tests them as labels, hands them to an operator's
+    integer input, or meets them with a level in their units, as in `image > 200` or `255 - image`.
     """
     white = white_of(image)
     divisors = np.array([white, white + 1, white / 2, (white + 1) / 2])
@@ -211,6 +212,7 @@ def _is_used_raw(image: Traced, nodes: Sequence[Traced]) -> bool:
         elif (
             (name in _INTEGER_OPERATIONS and is_integer and numbers != [0])
             or (name in _COMPARISONS and any(n > 1 for n in numbers))
+            or (name in _WITH_LEVELS and any(abs(n) > _RAW_PEAK for n in numbers))
             or (name == "divide" and any(np.isclose(n, divisors).any() for n in numbers))
             or (name == "multiply" and any(np.isclose(n * divisors, 1).any() for n in numbers))
         ):
