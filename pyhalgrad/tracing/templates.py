@@ -167,7 +167,7 @@ def apply_template(lowering: Lowering, step: Step, *given: Func) -> list[Func]:
     lowering.requirements += (for_every_item(r, batched, items) for r in program.requirements)
     results = []
     for f, layout in zip(
-        batch([o.func for o in program.outputs], batched), use.outputs, strict=True
+        batch([o.func for o in program.outputs], batched, items), use.outputs, strict=True
     ):
         dims = [*layout.axes, layout.batch][: f.rank]
         index = [ZERO if axis is None else var(layout.ndim - 1 - axis) for axis in dims]
