@@ -2,7 +2,7 @@
 
 import halide as hl
 
-from ._shared import c, define, padded, x, y
+from ._shared import c, define, mix, padded, x, y
 
 
 def _at(axis: hl.Var, index: hl.Expr) -> tuple[hl.Expr, hl.Expr]:
@@ -18,7 +18,7 @@ def _sweeps(name: str, source: hl.Func, feedback: hl.Func, axis: hl.Var, size: h
         ("backward", last - r.x, size - r.x, size - r.x),
     ):
         swept = define(f"{name}_{way}", (x, y, c), source[x, y, c])
-        swept[*_at(axis, here), c] = hl.lerp(
+        swept[*_at(axis, here), c] = mix(
             source[*_at(axis, here), c], swept[*_at(axis, before), c], feedback[_at(axis, link)]
         )
         source = swept

@@ -15,6 +15,11 @@ def define(name: str, variables: tuple[hl.Var, ...], value: hl.Expr) -> hl.Func:
     return func
 
 
+def mix(a: hl.Expr, b: hl.Expr, weight: hl.Expr) -> hl.Expr:
+    """Linear interpolation. Unlike `hl.lerp`, it is exactly flat between equal values."""
+    return a + weight * (b - a)
+
+
 def either(accurate: hl.Expr, cheap: hl.Expr) -> hl.Expr:
     """One quantity by two formulas: `accurate` gives its value, and `cheap` is differentiated."""
     first = custom_jvp(lambda value, _: value)
@@ -88,8 +93,8 @@ def bilinear(
     """Channel `c` of `image` at `origin + (u, v)`, with its edge pixels repeated outside."""
     left, right, across = node(u, image.width(), origin[0])
     top, bottom, down = node(v, image.height(), origin[1])
-    rows = (hl.lerp(image[left, j, c], image[right, j, c], across) for j in (top, bottom))
-    return hl.lerp(*rows, down)
+    upper, lower = (mix(image[left, j, c], image[right, j, c], across) for j in (top, bottom))
+    return mix(upper, lower, down)
 
 
 def given_or(count: hl.Param, derived: hl.Expr) -> hl.Expr:

@@ -38,7 +38,7 @@ class GuidedFilter:
 
     In each window, which reaches `radius` pixels each way, the result is a linear function of the
     grey or colour guide. Detail in the guide whose variance is well under `eps` is smoothed away.
-    The edge pixel repeats.
+    The edge pixel repeats. The statistics are taken in float64, whatever the images' type.
     """
 
     image = Image()

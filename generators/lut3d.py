@@ -3,7 +3,7 @@ import numpy as np
 
 from pyhalgrad.declare import Array, Image
 
-from ._shared import c, node, x, y
+from ._shared import c, mix, node, x, y
 
 
 def _identity() -> np.ndarray:
@@ -31,9 +31,9 @@ class Lut3d:
         )
 
         def line(g: hl.Expr, b: hl.Expr) -> hl.Expr:
-            return hl.lerp(self.table[c, r0, g, b], self.table[c, r1, g, b], red)
+            return mix(self.table[c, r0, g, b], self.table[c, r1, g, b], red)
 
         def face(b: hl.Expr) -> hl.Expr:
-            return hl.lerp(line(g0, b), line(g1, b), green)
+            return mix(line(g0, b), line(g1, b), green)
 
-        self.output[x, y, c] = hl.lerp(face(b0), face(b1), blue)
+        self.output[x, y, c] = mix(face(b0), face(b1), blue)

@@ -3,7 +3,7 @@ import numpy as np
 
 from pyhalgrad.declare import Array, Image
 
-from ._shared import c, node, x, y
+from ._shared import c, mix, node, x, y
 
 
 @hl.generator(name="pyhalgrad_tone_curve")
@@ -21,4 +21,4 @@ class ToneCurve:
     def generate(self) -> None:
         size = self.curve.width()
         below, above, weight = node(self.image[x, y, c] * hl.f32(size - 1), size)
-        self.output[x, y, c] = hl.lerp(self.curve[below], self.curve[above], weight)
+        self.output[x, y, c] = mix(self.curve[below], self.curve[above], weight)

@@ -2,6 +2,9 @@
 
 In float64 these are the tests' oracle for values and gradients; in float32 they are the peers of
 benchmarks/others.py, so each is written as a PyTorch user who cared for speed would write it.
+
+The seven reference operators come from benchmarks/reference. Its bilateral grid and local Laplacian
+are for images in [0, 1]; the versions here are for any range.
 """
 
 import itertools
@@ -10,6 +13,10 @@ import math
 import numpy as np
 import torch
 import torch.nn.functional as F
+
+from benchmarks.reference import in_torch as reference
+
+bilateral_slice, warp, ssim_map = reference.bilateral_slice, reference.warp, reference.ssim_map
 
 NUMPY_MODES = {"reflect": "symmetric", "mirror": "reflect", "wrap": "wrap"}
 
@@ -56,15 +63,18 @@ def tents(at, size):
     return (1 - (at.clamp(0, size - 1) - nodes).abs()).clamp(min=0)
 
 
+def whole_numbers(at, among=None):
+    """Those that span `among`, and the weight of each in a linear interpolation at `at`."""
+    among = (at if among is None else among).detach()
+    nodes = torch.arange(math.floor(among.min()) - 1, math.floor(among.max()) + 3)
+    k, below = nodes[:, None, None], at.detach().floor()
+    return nodes, (k == below) * (below + 1 - at) + (k == below + 1) * (at - below)
+
+
 def sample(image, rows, columns, padding="border"):
     _, height, width = image.shape
     grid = torch.stack([(2 * columns + 1) / width - 1, (2 * rows + 1) / height - 1], -1)
     return F.grid_sample(image[None], grid[None], padding_mode=padding, align_corners=False)[0]
-
-
-def grey(image):
-    weights = [1.0] if len(image) == 1 else [0.299, 0.587, 0.114]
-    return torch.einsum("c,cyx->yx", image.new_tensor(weights), image)
 
 
 # Linear filters
@@ -72,7 +82,7 @@ def grey(image):
 
 def gaussian_blur(image, sigma, radius=None):
     radius = int(4 * sigma.item() + 0.5) if radius is None else radius
-    return smooth(image, torch.softmax(torch.arange(-radius, radius + 1) ** 2 / (-2 * sigma**2), 0))
+    return reference.gaussian_blur(image, sigma, radius)
 
 
 def unsharp_mask(image, sigma, amount, radius=None):
@@ -105,7 +115,8 @@ def joint_bilateral_filter(image, guide, sigma_s, sigma_r, radius=None):
 
 
 def bilateral_filter(image, sigma_s, sigma_r, radius=None):
-    return joint_bilateral_filter(image, image, sigma_s, sigma_r, radius)
+    radius = math.ceil(2 * sigma_s.item()) if radius is None else radius
+    return reference.bilateral_filter(image, sigma_s, sigma_r, radius)
 
 
 def bilateral_grid(image, sigma_r, cell=8):
@@ -123,8 +134,7 @@ def bilateral_grid(image, sigma_r, cell=8):
         return splat, tents(torch.arange(size, dtype=image.dtype) / cell, nodes)
 
     (splat_y, slice_y), (splat_x, slice_x) = spatial(image.shape[1]), spatial(image.shape[2])
-    bins = torch.arange(int(1 / sigma_r.item()) + 2)
-    members = tents(grey(image).clamp(0, 1) / sigma_r, len(bins))
+    bins, members = whole_numbers(reference.luma(image) / sigma_r)
     values = torch.cat([image, torch.ones_like(image[:1])])
     grid = splat_y @ (values[:, None] * members) @ splat_x.T
     grid = torch.einsum("wz,czji->cwji", blur(bins, bins), grid)
@@ -142,32 +152,21 @@ def local_laplacian(image, alpha, beta, levels=8, pyramid_levels=8):
         return sample(planes, rows / 2 - 0.25, columns / 2 - 0.25)
 
     def collapse(stack, guide, depth):
-        position = guide * (levels - 1)
-        # Beyond the first and last levels the blend extrapolates.
-        below = position.detach().floor().clamp(0, levels - 2)
-        shares = (k == below) * (below + 1 - position) + (k == below + 1) * (position - below)
+        _, shares = whole_numbers(guide * (levels - 1), among=position)
         if depth == 1:
             return (shares * stack).sum(0, keepdim=True)
         coarse = down(stack)
         detail = (shares * (stack - up(coarse, stack))).sum(0, keepdim=True)
         return detail + up(collapse(coarse, down(guide), depth - 1), stack)
 
-    k = torch.arange(levels, dtype=image.dtype)[:, None, None]
-    luma = grey(image)[None]
+    luma = reference.luma(image)[None]
+    position = luma * (levels - 1)
+    k = whole_numbers(position)[0].to(image.dtype)[:, None, None]
     offset = luma - k / (levels - 1)
     gain = beta + alpha * torch.exp((offset * (levels - 1)) ** 2 / -2)
     result = collapse(k / (levels - 1) + gain * offset, luma, pyramid_levels)
-    return (result + 0.01) / (luma + 0.01) * (image + 0.01) - 0.01
-
-
-def bilateral_slice(image, guide, grid):
-    def spatial(size, nodes):
-        return tents((torch.arange(size, dtype=image.dtype) + 0.5) * nodes / size - 0.5, nodes)
-
-    _, depth, rows, columns = grid.shape
-    planes = spatial(len(guide), rows).T @ grid @ spatial(guide.shape[1], columns)
-    affine = (planes * tents(guide * depth - 0.5, depth)).sum(1).view(3, 4, *guide.shape)
-    return torch.einsum("ckyx,kyx->cyx", affine, torch.cat([image, torch.ones_like(image[:1])]))
+    brightness = torch.where(luma < -image.amin(0), -image.amin(0), luma)
+    return result + (image - luma) * (1 + (result - luma) / (brightness + 0.01))
 
 
 def guided_filter(image, guide, eps, radius=4):
@@ -226,11 +225,6 @@ def erode(image, radius=1, footprint="square"):
 
 
 # Geometry
-
-
-def warp(image, flow):
-    rows, columns = coordinates(*image.shape[1:], image)
-    return sample(image, rows + flow[1], columns + flow[0])
 
 
 def warp_homography(image, matrix, height=None, width=None, mode="nearest"):
@@ -316,14 +310,6 @@ def moments(a, b, average):
     """The two means, the two variances and the covariance."""
     mean_a, mean_b, aa, bb, ab = average(torch.cat([a, b, a * a, b * b, a * b])).chunk(5)
     return mean_a, mean_b, aa - mean_a**2, bb - mean_b**2, ab - mean_a * mean_b
-
-
-def ssim_map(a, b):
-    mean_a, mean_b, var_a, var_b, cov = moments(
-        a, b, lambda v: gaussian_blur(v, a.new_tensor(1.5), 5)
-    )
-    brightness = (2 * mean_a * mean_b + 1e-4) / (mean_a**2 + mean_b**2 + 1e-4)
-    return brightness * (2 * cov + 9e-4) / (var_a + var_b + 9e-4)
 
 
 def ssim(a, b):

@@ -6,6 +6,7 @@ on a few; `pytest -m slow` runs it on the rest.
 """
 
 import inspect
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -118,8 +119,10 @@ def test_wild_values_leave_the_next_call_unharmed(name):
         for wild in (np.nan, np.inf, -np.inf, 3e38, -1e12):
             spoilt = arguments[key].copy()
             spoilt.flat[::5] = wild
-            found = output_and_gradients(bound(name), {**arguments, key: spoilt})
-            assert np.shape(found["output"]) == np.shape(before["output"])
+            is_refused = name in ("bilateral_grid", "local_laplacian") and np.isfinite(wild)
+            with pytest.raises(ValueError, match="within") if is_refused else nullcontext():
+                found = output_and_gradients(bound(name), {**arguments, key: spoilt})
+                assert np.shape(found["output"]) == np.shape(before["output"])
     is_atomic = (target := chosen_target()) and target.device  # A GPU adds in any order.
     after = output_and_gradients(bound(name), arguments)
     assert_same_results(after, before, tolerance=1e-6 if is_atomic else 0)
