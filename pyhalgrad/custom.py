@@ -45,7 +45,9 @@ def stop_gradient(x: Any) -> Any:
 
 def _frozen(x: Traced) -> Traced:
     """An integer becomes a plain copy, without the real image that may stand behind it."""
-    return elementwise("stop_gradient" if x.dtype.kind == "f" else "astype", [x], x.dtype)
+    result = elementwise("stop_gradient" if x.dtype.kind == "f" else "astype", [x], x.dtype)
+    result.is_python = x.is_python
+    return result
 
 
 def _on_traced(change: Callable[[Traced], Traced], values: Sequence[Any]) -> list[Any]:

@@ -262,6 +262,15 @@ class Writer:
             return False
         if "where" in text and result.dtype.kind in "iu" and re.search(r"\(-?\d", text):
             return False  # NumPy's own `where` wraps a Python int, which tracing refuses.
+        if text.startswith("np.dot") and operands[1].ndim > 2:
+            return False
+        if text.startswith("np.round") and "out" in text and result.dtype.kind != "f":
+            return False  # NumPy does nothing, even if the array is read-only.
+        if re.search(r"power| \*\* ", text) and len(operands) == 2:
+            base, exponent = (x.astype(float) for x in operands)
+            is_root_of_infinity = np.any((base == -np.inf) & (exponent == 0.5))  # NaN, or inf
+            if is_root_of_infinity or (self.is_smooth and np.any(base < 0)):
+                return False
         part = re.match(r"(\w+\[.*?\]) [-+*]=", text)
         if part and not is_a_view(eval(part[1], scope)):
             return False
@@ -279,16 +288,12 @@ class Writer:
             is_safe = all(np.all(np.abs(x[np.isfinite(x)]) < largest) for x in floats)
             is_tiny = any(np.any((x != 0) & (np.abs(x) < 1e-15)) for x in floats)
             is_long = result.dtype == np.float16 and operands[0].size > 60
-            return is_safe and not is_tiny and not is_long and not is_beyond_dot(text, operands)
+            return is_safe and not is_tiny and not is_long
         return "reciprocal" not in text or result.dtype.kind == "f" or operands[0].all()
 
 
 def is_a_view(x):
     return isinstance(x, np.ndarray) and x.size
-
-
-def is_beyond_dot(text, operands):
-    return text.startswith("np.dot") and operands[1].ndim > 2
 
 
 def slack(kind, text, operands, result):
@@ -447,6 +452,7 @@ def main():
     options = parser.parse_args()
     failed = []
     for seed in range(options.first, options.end):
+        print(f"seed {seed}", end="\r", file=sys.stderr)  # It stays in sight after a crash.
         try:
             check(seed, not options.interpreted)
         except Exception:

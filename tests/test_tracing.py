@@ -251,6 +251,7 @@ def assign(a):
         (lambda a: a[[0, 1]], "an array"),
         (lambda a: A[a.astype(int)], "np.where"),
         (assign, "assignment"),
+        (lambda a: phg.jit(lambda gain: ~(gain > 0))(1.0), "np.logical_not"),
         (lambda a: np.add(A, a, out=A.copy()), r"a = a \+ traced"),
     ],
 )
@@ -332,6 +333,22 @@ def test_python_ints_beyond_a_type_never_wrap(dtype):
         for f in (np.multiply, np.maximum, np.full_like, lambda a, n: np.where(a, a, n)):
             with pytest.raises(OverflowError, match="out of bounds"):
                 phg.jit(f)(x, n)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda gain: (gain > 0) + (gain > 1),
+        lambda gain: (np.exp(gain) > 0) + (gain > 1),
+        lambda gain: (gain > 0) & (gain > 1),
+        lambda gain: -(gain > 9) + 200,
+        lambda gain: np.where(gain > 1, 200, 1),
+        lambda gain: np.greater(gain, 1) * 200,
+        lambda gain: round(gain * 30),
+    ],
+)
+def test_integers_from_python_floats_have_the_types_that_python_and_numpy_give(f):
+    assert_like_numpy(lambda a, gain: a * f(gain), BYTES, 2.5)
 
 
 def test_compiled_integers_that_depend_on_values_are_checked():

@@ -118,7 +118,7 @@ def limited(x: Traced, low: float, high: float, message: str) -> Traced:
 
 
 def is_python_int(x: Traced) -> bool:
-    return x.is_weak and not x.ndim and x.dtype.kind in "iu"
+    return x.is_python and x.dtype.kind in "iu"
 
 
 @cache
@@ -141,7 +141,7 @@ def _python_int_for(x: Traced, dtype: np.dtype) -> Traced:
 def astype(x: Traced, dtype: Any) -> Traced:
     """`x` itself, if it has that type."""
     dtype = dtype if isinstance(dtype, np.dtype) else np.dtype(dtype)
-    if x.is_weak and is_python_int(x):
+    if is_python_int(x):
         x = _python_int_for(x, dtype)
     if x.dtype == dtype:
         return x

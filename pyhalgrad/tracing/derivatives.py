@@ -61,6 +61,7 @@ def mark(x: Traced, label: Label | None = None) -> tuple[Traced, Traced]:
         )
     marked = Traced(_mark, None, [real], x.shape, real.dtype, same_axes(x.ndim))
     marked.is_weak, marked.number, marked.label = x.is_weak, x.number, label
+    marked.is_python = x.is_python
     return marked, as_integer(marked, x.dtype, WHITE[x.dtype]) if x.dtype in WHITE else marked
 
 

@@ -31,8 +31,14 @@ def _astype(x: Traced, dtype: Any, /, *, copy: bool = True) -> Traced:
     if value.dtype == dtype and not (copy or value.is_weak):
         return x
     result = views.copy(value) if value.dtype == dtype else arrays.astype(value, dtype)
-    result.is_weak = False
+    result.is_weak = result.is_python = False
     return aliases.as_array(result) if x.alias else result
+
+
+def _copy(a: Traced) -> Traced:
+    result = views.copy(a)
+    result.is_python = False
+    return aliases.as_array(result)
 
 
 def _where(condition: Any, x: Any, y: Any) -> Traced:
@@ -148,7 +154,7 @@ def _clip(
     min: Any = None,
     max: Any = None,
 ) -> Traced:
-    x = lift(a)
+    x = lift(np.asarray(a) if type(a) in (int, float) else a)
     limits = {"maximum": a_min if min is None else min, "minimum": a_max if max is None else max}
     if x.dtype.kind in "iu":  # A Python int beyond the type limits nothing.
         for (name, limit), end in zip(list(limits.items()), arrays.limits(x.dtype), strict=True):
@@ -164,16 +170,16 @@ def _clip(
     return ufuncs.store(x, out)
 
 
-def _along(a: Traced, axes: Any, key: Any) -> Traced:
+def _along(a: Traced, axes: Any, key: Any, *rest: Any) -> Traced:
     chosen = arrays.reduced_axes(a, axes)
-    return a[*(key if axis in chosen else slice(None) for axis in range(a.ndim)), ...]
+    return a[(*(key if axis in chosen else slice(None) for axis in range(a.ndim)), *rest)]
 
 
 def _squeeze(a: Traced, axis: Any = None) -> Traced:
     axes = [i for i, n in enumerate(a.shape) if n == 1] if axis is None else axis
     if any(a.shape[i] != 1 for i in arrays.reduced_axes(a, axes)):
         raise ValueError(f"axis {axis} of shape {a.shape} is longer than 1")
-    return _along(a, axes, 0)
+    return _along(a, axes, 0, ...) if a.ndim else a
 
 
 def _moveaxis(a: Traced, source: Any, destination: Any) -> Traced:
@@ -269,7 +275,7 @@ FUNCTIONS: dict[Callable, Callable[..., Any]] = {
     np.zeros_like: lambda a, dtype=None: _full_like(a, 0, dtype),
     np.ones_like: lambda a, dtype=None: _full_like(a, 1, dtype),
     np.astype: _astype,
-    np.copy: lambda a: aliases.as_array(views.copy(a)),
+    np.copy: _copy,
     np.shape: lambda a: a.shape,
     np.ndim: lambda a: a.ndim,
     np.size: lambda a, axis=None: a.size if axis is None else a.shape[axis],

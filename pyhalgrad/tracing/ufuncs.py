@@ -13,19 +13,22 @@ from . import aliases, arrays
 from .formulas import ELEMENTWISE
 from .values import FLOAT32, FLOAT64, INT64, Traced, lift, unsupported
 
-_PYTHON_TYPES = {"f": float, "i": int, "u": int, "b": np.dtype(bool)}
 _COMPARISONS = {"less", "less_equal", "greater", "greater_equal", "equal", "not_equal"}
+_ON_TRUTHS = _COMPARISONS | {"bitwise_and", "bitwise_or", "bitwise_xor"}
 _LONGEST_PRODUCT = 64  # Whole powers up to this one are products,
 _LONGEST_ACCURATE_PRODUCT = 4  # and up to this one they are within 2 units in the last place.
 
 
 def _kind(x: Traced) -> Any:
     """What NumPy's promotion rules see: a Python number has a kind, but no width."""
-    return _PYTHON_TYPES[x.dtype.kind] if x.is_weak and not x.ndim else x.dtype
+    if not x.is_weak or x.ndim:
+        return x.dtype
+    # `np.exp(gain)` follows an array too, but `np.where(gain > 1, 2, 1)` must not make one wrap.
+    return float if x.dtype.kind == "f" else int if arrays.is_python_int(x) else x.dtype
 
 
 def converted(x: Traced, dtype: np.dtype) -> Traced:
-    if x.dtype is dtype and not (x.is_weak and dtype.kind != "f"):
+    if x.dtype is dtype and not (x.is_python and dtype.kind != "f"):
         return x
     result = arrays.astype(x, dtype)
     result.is_weak = x.is_weak
@@ -48,9 +51,11 @@ def _promoted(ufunc: np.ufunc, *kinds: Any) -> tuple[tuple[np.dtype, ...], np.dt
     return types[: ufunc.nin], types[ufunc.nin]
 
 
-def call_ufunc(ufunc: np.ufunc, args: Sequence[Any]) -> Any:
+def call_ufunc(ufunc: np.ufunc, args: Sequence[Any], is_operator: bool = False) -> Any:
     name = ufunc.__name__
     operands = [lift(arg) for arg in args]
+    if is_operator and operands[0].is_python and operands[-1].is_python:
+        return _on_python_numbers(ufunc, args, operands)
     if name in _COMPARISONS and any(map(arrays.is_python_int, operands)):
         operands = _comparable(*operands)
     types, dtype = _promoted(ufunc, *[_kind(x) for x in operands])
@@ -59,12 +64,32 @@ def call_ufunc(ufunc: np.ufunc, args: Sequence[Any]) -> Any:
     operands = list(map(converted, operands, types))
     if name in _SPECIAL:
         return _SPECIAL[name](*operands)
-    if name == "add" and dtype.kind == "b" and all(x.is_weak and not x.ndim for x in operands):
-        raise TypeError(
-            "True + True is 2 in Python and True in NumPy, and these truth values could be "
-            "either's. Use `|`, or np.where(condition, 1, 0)."
-        )
     return arrays.elementwise(name, operands, dtype)
+
+
+def _as_python(x: Traced) -> Traced:
+    x.is_weak = x.is_python = True
+    return x
+
+
+def _on_python_numbers(ufunc: np.ufunc, args: Sequence[Any], operands: Sequence[Traced]) -> Any:
+    """Python's operators give Python numbers, and count True as 1."""
+    if ufunc is np.invert and operands[0].dtype.kind == "b":
+        raise TypeError("for Python's own numbers, ~(a < b) is -1 or -2. Use np.logical_not.")
+    if ufunc.__name__ not in _ON_TRUTHS:
+        args = [
+            _as_python(arrays.astype(x, INT64)) if x.dtype.kind == "b" else arg
+            for arg, x in zip(args, operands, strict=True)
+        ]
+    result = call_ufunc(ufunc, args)
+    return tuple(map(_as_python, result)) if type(result) is tuple else _as_python(result)
+
+
+def as_python_int(x: Traced) -> Traced:
+    """A whole scalar. NaN, and a float that is too large, become the lowest int64."""
+    message = "round() of this number does not fit in 64 bits, and would give "
+    whole = arrays.astype(x, INT64)
+    return _as_python(arrays.limited(whole, 1 - 2**63, math.inf, message))
 
 
 def _comparable(a: Traced, b: Traced) -> list[Traced]:
@@ -74,7 +99,7 @@ def _comparable(a: Traced, b: Traced) -> list[Traced]:
         if not arrays.is_python_int(x) or other.dtype.kind == "f":
             return x
         if x.number is None:
-            return arrays.astype(x, INT64) + np.int64(0)
+            return call_ufunc(np.positive, [x])
         low, high = arrays.limits(INT64 if other.dtype.kind == "b" else other.dtype)
         if not low <= x.number <= high:
             return lift(np.float64(math.copysign(math.inf, x.number)))

@@ -16,7 +16,6 @@ from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
-from numpy.lib.mixins import NDArrayOperatorsMixin
 
 # An axis is (input, axis), with input -1 for the node itself. A link ties an axis to another, to a
 # constant extent, or to one of the words in `lowering.ROLES`. An unlinked axis has its own size.
@@ -97,22 +96,31 @@ def _live_leaves() -> list[Traced]:
     return [x for reference in tracing.leaves if (x := reference()) is not None]
 
 
-def _arithmetic(ufunc: np.ufunc) -> tuple[Callable, Callable, Callable]:
-    """An operator, reflected and in place. They skip NumPy's search for an `__array_ufunc__`."""
+def _operator(ufunc: np.ufunc) -> Callable:
+    """It skips NumPy's search for an `__array_ufunc__`."""
 
-    def forward(self: Traced, other: Any) -> Any:
-        if getattr(other, "__array_ufunc__", True) is None:
+    def method(*operands: Any) -> Any:
+        if getattr(operands[-1], "__array_ufunc__", True) is None:
             return NotImplemented
-        return ufuncs.call_ufunc(ufunc, (self, other))
+        return ufuncs.call_ufunc(ufunc, operands, is_operator=True)
+
+    return method
+
+
+def _arithmetic(ufunc: np.ufunc) -> tuple[Callable, Callable, Callable]:
+    """An operator, its reflection, and its form in place."""
+
+    def reflected(self: Traced, other: Any) -> Any:
+        return ufuncs.call_ufunc(ufunc, (other, self), is_operator=True)
 
     def in_place(self: Traced, other: Any) -> Any:
-        result = ufuncs.call_ufunc(ufunc, (self, other))
+        result = ufuncs.call_ufunc(ufunc, (self, other), is_operator=True)
         return ufuncs.store(result, self) if aliases.is_array(self) else result
 
-    return forward, lambda self, other: ufuncs.call_ufunc(ufunc, (other, self)), in_place
+    return _operator(ufunc), reflected, in_place
 
 
-class Traced(NDArrayOperatorsMixin):
+class Traced:
     """An array whose elements are not known yet.
 
     `rule(lowering, step, *inputs)` gives its IR. A leaf has `data` instead. `is_weak` marks
@@ -121,6 +129,7 @@ class Traced(NDArrayOperatorsMixin):
     """
 
     alias: Any = None  # an `aliases.Alias`, for a view and for an array that has been written to
+    is_python = False  # a Python number, or what Python's own operators make of those
     is_row_major: bool | None = None  # None: it is if all its inputs are
     snapshot: Any = None  # for a leaf, during tracing; see `snapshots.py`
 
@@ -195,8 +204,9 @@ class Traced(NDArrayOperatorsMixin):
     def transpose(self, *axes: Any) -> Traced:
         return views.transpose(self, axes[0] if len(axes) == 1 else axes or None)
 
-    def __round__(self, digits: int = 0) -> Traced:
-        return functions.call(np.round, (self, digits), {})
+    def __round__(self, digits: int | None = None) -> Traced:
+        rounded = functions.call(np.round, (self, digits or 0), {})
+        return ufuncs.as_python_int(rounded) if digits is None and not self.ndim else rounded
 
     __add__, __radd__, __iadd__ = _arithmetic(np.add)
     __sub__, __rsub__, __isub__ = _arithmetic(np.subtract)
@@ -211,6 +221,11 @@ class Traced(NDArrayOperatorsMixin):
     __xor__, __rxor__, __ixor__ = _arithmetic(np.bitwise_xor)
     __lshift__, __rlshift__, __ilshift__ = _arithmetic(np.left_shift)
     __rshift__, __rrshift__, __irshift__ = _arithmetic(np.right_shift)
+    __divmod__, __rdivmod__ = _arithmetic(np.divmod)[:2]
+    __lt__, __le__, __eq__ = map(_operator, (np.less, np.less_equal, np.equal))
+    __gt__, __ge__, __ne__ = map(_operator, (np.greater, np.greater_equal, np.not_equal))
+    __neg__, __pos__ = map(_operator, (np.negative, np.positive))
+    __abs__, __invert__ = map(_operator, (np.absolute, np.invert))
 
     def __pow__(self, other: Any) -> Any:
         # NumPy's `x ** 2` is np.square, which gives truth values another type than np.power does.
@@ -366,7 +381,7 @@ def lift(value: Any, name: str = "an operand") -> Traced:
         if kind is int and abs(value) > sys.float_info.max:
             raise ValueError(f"{name} is too large to be a float")
         result = _scalar(value, _PYTHON_DTYPES[kind])
-        result.is_weak = True
+        result.is_weak = result.is_python = True
         return result
     if not isinstance(value, (np.ndarray, np.generic)) and is_foreign(value):
         from .. import frameworks

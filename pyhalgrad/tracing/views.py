@@ -37,7 +37,7 @@ def copy(x: Any) -> Traced:
     """A node of its own, so that writing to one of the two leaves the other alone."""
     value = lift(x)
     result = _moved(lambda v: Traced(_same, None, [v], v.shape, v.dtype, same_axes(v.ndim)), value)
-    result.is_weak, result.number = value.is_weak, value.number
+    result.is_weak, result.is_python, result.number = value.is_weak, value.is_python, value.number
     return result
 
 
@@ -235,6 +235,8 @@ def _in_shape(x: Traced, shape: tuple[int, ...]) -> Traced:
 
 def broadcast_to(x: Any, shape: Any) -> Traced:
     value = lift(x)
+    if isinstance(x, Traced) and not aliases.is_array(x):  # The result is read-only all the same.
+        x = value = aliases.as_array(copy(value))
     shape = np.broadcast_to(np.broadcast_to(False, value.shape), shape).shape
     result = _moved(_stretched, value, shape)
     result.is_row_major = False
