@@ -34,6 +34,22 @@ for each image. [interface.md](interface.md) has the rules for shapes and types.
 
 Each picture shows the input, the output and a derivative. Derivatives are scaled to fit, with 0 as
 mid-grey. The photograph is NASA's portrait of Eileen Collins, from scikit-image's data.
+
+## Values outside 0 to 1
+
+Float images may be negative or above 1, and nothing is clipped. Rounding errors grow in proportion
+to the values, as those of the inputs themselves do.
+
+- `sigma_r`, `h` and `eps` are in the image's units, so scale them with it. The `eps` of
+  `guided_filter` and `local_ncc` is a variance, and scales as the square.
+- The levels of `bilateral_grid` and `local_laplacian` reach as far as the image's values. Time and
+  memory grow with that range, and past 1024 steps it is a `ValueError`.
+- SSIM and the sRGB curves keep their formulas, with the constants for a white of 1.
+- The tables of `bilateral_slice`, `lut3d` and `tone_curve` span 0 to 1, and their ends hold beyond.
+
+A NaN pixel gives NaN wherever it is read, in `dilate` and `erode` too. That is the whole image for
+the domain transforms and the losses, and as far as the coarsest pyramid level reaches for
+`local_laplacian`.
 """
 
 ADDING = """\
