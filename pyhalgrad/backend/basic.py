@@ -4,6 +4,7 @@ Halide takes signed integers never to overflow and floats never to be NaN, even 
 `strict_float`. It leaves undefined a long shift, and the integer of a float that does not fit.
 """
 
+import math
 import operator
 from collections.abc import Callable
 
@@ -19,6 +20,15 @@ _MINUS_ZERO = hl.Param(hl.Float(32), "minus_zero")
 def rounded(value: hl.Expr) -> hl.Expr:
     """A product fuses with this sum, at no cost, and so cannot fuse with the next."""
     return value + hl.cast(value.type(), _MINUS_ZERO)
+
+
+def is_nan(a: hl.Expr) -> hl.Expr:
+    """Halide's own tests walk their operand as a tree, which takes exponential time."""
+    return hl.logical_not(a == a)
+
+
+def is_finite(a: hl.Expr) -> hl.Expr:
+    return hl.abs(a) < constant(math.inf, Type("f", a.type().bits()))
 
 
 def _unsigned(a: hl.Expr) -> hl.Expr:
@@ -66,7 +76,7 @@ def _extreme(op: Op) -> Callable[..., hl.Expr]:
     def apply(a: hl.Expr, b: hl.Expr) -> hl.Expr:
         if not a.type().is_float():
             return getattr(hl, op)(a, b)
-        return hl.select(hl.is_nan(b), b, limited(op, a, b))
+        return hl.select(is_nan(b), b, limited(op, a, b))
 
     return apply
 
@@ -110,6 +120,8 @@ FUNCTIONS: dict[Op, Callable[..., hl.Expr]] = {
     Op.LT: operator.lt,
     Op.LE: _at_most,
     Op.EQ: operator.eq,
+    Op.IS_NAN: is_nan,
+    Op.IS_FINITE: is_finite,
     Op.AND: operator.and_,
     Op.OR: operator.or_,
     Op.XOR: operator.xor,
@@ -117,5 +129,6 @@ FUNCTIONS: dict[Op, Callable[..., hl.Expr]] = {
     Op.SHIFT_LEFT: _shift(is_left=True),
     Op.SHIFT_RIGHT: _shift(is_left=False),
     Op.ROUNDED: rounded,
+    Op.WIDEN: hl.f64,
     Op.SCRUB: lambda gate, value: hl.select(gate == 0, hl.cast(value.type(), 0), value),
 }

@@ -83,7 +83,9 @@ def _request(path: Path, code: Code, target: Target) -> list[Any]:
     pipeline = emit_gpu(code, target.device) if target.device else emit(code)
     source.write_bytes(hl.serialize_pipeline(pipeline))
     names = [str(source), str(path), path.stem, _halide_target(target)]
-    sinks = [nest.layout or (nest.pack, 0) for nest in code.nests if nest.is_sink]
+    sinks = [
+        nest.layout or (nest.pack, 0)[: len(nest.order)] for nest in code.nests if nest.is_sink
+    ]
     return [*names, code.params, code.inputs, sinks, sum(bool(n.ahead) for n in code.nests)]
 
 

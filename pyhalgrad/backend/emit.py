@@ -5,15 +5,17 @@ from typing import Any
 
 import halide as hl
 
-from ..ir.expr import Expr, rvar, var
-from ..ir.func import Box, Kind, Write, extent, identity
+from ..ir.expr import TRUE, Expr, rvar, var
+from ..ir.func import Box, Kind, Range, Write, extent, identity
 from ..ir.types import F32, Op
+from ..schedule.drift import RUN, is_short
 from ..schedule.plan import Code, Nest, Update
 from .constants import element, halide_type, unbounded
 from .expressions import FUNCTIONS, pick
 from .prefetch import with_prefetches
 from .registers import terms_of, values_of
 from .scope import Scope
+from .sums import all_at_once, fold_up
 
 _UNROLLED_STEPS = 12
 _CHAINS = 4  # updates that must be independent, to hide the wait from a store to its next load
@@ -36,6 +38,7 @@ class Emitter(Scope):
         )
         if nest.is_view:
             return self.view(f, nest)
+        nest = _in_float32(nest) if is_reduction else nest
         if nest.layout is not None:
             self.result(f, nest, nest.layout)
         elif nest.kind is Kind.MAP:
@@ -63,6 +66,22 @@ class Emitter(Scope):
         r = hl.RDom([(0, n) for n in first] + ranges or [(0, 1)], "r")
         self.last_domain = r
         return [r[d] for d in range(len(first) + len(box))]
+
+    def reduction_domain(self, nest: Nest, box: Box) -> tuple[list[hl.RVar], hl.RVar | None]:
+        """The variables of a reduction's steps, and for a long float32 sum `fold_up`'s `part`."""
+        terms = nest.updates[0].writes[0].values
+        if nest.op is not Op.ADD or is_short(box) or all(term.type != F32 for term in terms):
+            return self.domain(nest, box), None
+        part, *r = self.domain(nest, box, [2])
+        translate, count, is_first = self.translator(nest), hl.u32(0), hl.cast(hl.Bool(), 1)
+        for d, (ends, step) in reversed(list(enumerate(zip(box, r, strict=True)))):
+            if d == 0 and _is_unrolled(ends):
+                is_first = step == translate(ends[0])
+            else:
+                count = count * hl.u32(translate(extent(ends))) + hl.u32(step - translate(ends[0]))
+        run = RUN // 8 if _is_unrolled(box[0]) else RUN
+        self.last_domain.where((part == 1) | (is_first & ((count + 1) % run == 0)))
+        return r, part
 
     def vectorise(self, f: hl.Func, nest: Nest, inside: Sequence[hl.Var] = ()) -> Any:
         """Schedule a pure definition, and give its innermost serial loop."""
@@ -133,15 +152,6 @@ class Emitter(Scope):
         old = [element(f[at], len(values), k) for k in range(len(values))]
         f[at] = tuple(join(a, hl.cast(a.type(), b)) for a, b in zip(old, values, strict=True))
 
-    def accumulator_type(self, nest: Nest, value: Expr) -> hl.Type:
-        """Float32 loses digits over a sum as long as the image; a tile's share is short enough."""
-        is_long = not nest.accumulates and any(v.op is Op.RVAR for v in nest.long)
-        return (
-            hl.Float(64)
-            if is_long and value.type == F32 and nest.op is Op.ADD
-            else halide_type(value.type)
-        )
-
     def finish(self, f: hl.Func, nest: Nest, values: Sequence[hl.Expr]) -> Any:
         """Define `f` as `values`, or add them to what it holds, and give the stage that does so."""
         at, types = self.place(nest), [halide_type(v.type) for v in nest.values]
@@ -157,20 +167,17 @@ class Emitter(Scope):
         return write
 
     def reduction(self, f: hl.Func, nest: Nest) -> None:
-        [(box, [write])], at = nest.updates, self.place(nest)
-        r = self.domain(nest, box)
+        [(box, [write], guard)], at = nest.updates, self.place(nest)
+        r, part = self.reduction_domain(nest, box)
         terms = self.restrict(nest, r, write)
         translate = self.translator(nest, {rvar(d): v for d, v in enumerate(r)})
         total = hl.Func(f"{f.name()}_total")
-        total[at] = tuple(
-            hl.cast(self.accumulator_type(nest, v), translate(v)) for v in nest.values
-        )
+        if guard is not TRUE:
+            self.last_domain.where(translate(guard))
         is_vector = nest.width > 1 and nest.vector is not None
         added = terms_of(self, f, total, nest, r) if is_vector else map(translate, terms.values)
-        self.combine(total, at, nest.op, [_using(value, r) for value in added])
-        self.finish(
-            f, nest, [element(total[at], len(nest.values), k) for k in range(len(nest.values))]
-        )
+        starts, terms_added = list(map(translate, nest.values)), [_using(v, r) for v in added]
+        self.finish(f, nest, fold_up(total, at, nest.op, starts, terms_added, part))
         level = self.vectorise(f, nest) if nest.reader is None else self.outer
         self.in_registers(total, self.host(f, nest), level, nest)
         for v in () if nest.reader is None else at[1:]:
@@ -179,20 +186,17 @@ class Emitter(Scope):
         if level is self.outer and nest.vector is not None:
             v = self.vars[nest.vector.attr]
             block = self.unroll_block(nest, total)
-            update.reorder(v, *block, *r).vectorize(v)
-        if (
-            terms is write
-            and extent(box[0]).op is Op.CONST
-            and 0 < extent(box[0]).attr <= _UNROLLED_STEPS
-        ):
+            update.reorder(v, *block, *_with(part, r)).vectorize(v)
+        if terms is write and not guard.mask & rvar(0).mask and _is_unrolled(box[0]):
             update.unroll(r[0])
 
     def across_lanes(self, f: hl.Func, nest: Nest, v: Expr) -> None:
         """Each lane sums its own share of the domain, and the lanes are added up at the end."""
-        [(box, [write])], at, width = nest.updates, self.place(nest), nest.width
+        [(box, [write], _)], at, width = nest.updates, self.place(nest), nest.width
         low, high = box[v.attr]
         vectors = (low * 0, (high - low) // width)
-        r = self.domain(nest, (vectors, *(ends for d, ends in enumerate(box) if d != v.attr)))
+        loops = (vectors, *(ends for d, ends in enumerate(box) if d != v.attr))
+        r, part = self.reduction_domain(nest, loops)
         first, last = self.translator(nest)(low), self.translator(nest)(high)
         start = first + r[0] * width
         position = hl.min(hl.likely(start), last - width + 1) + self.lane
@@ -203,21 +207,17 @@ class Emitter(Scope):
             names[var(d)] = hl.min(self.vars[d], self.translator(nest)(nest.box[d][1]))
         translate = self.translator(nest, names)
         assert nest.op is not None
-        blanks = [translate(identity(nest.op, value.type)) for value in nest.values]
-        types = [self.accumulator_type(nest, value) for value in nest.values]
+        blanks = [translate(identity(nest.op, value.type)) for value in write.values]
         lanes, total = hl.Func(f"{f.name()}_lanes"), hl.Func(f"{f.name()}_total")
-        lanes[(self.lane, *at)] = tuple(map(hl.cast, types, blanks))
         # The last vector overlaps the one before it, whose elements must not count twice.
         fresh = [
             hl.select(position >= start, hl.likely(translate(value)), blank)
             for value, blank in zip(write.values, blanks, strict=True)
         ]
-        self.combine(lanes, (self.lane, *at), nest.op, fresh)
-        lane, count = hl.RDom([(0, width)], "lane"), len(types)
-        total[at] = tuple(hl.cast(t, translate(s)) for t, s in zip(types, nest.values, strict=True))
-        self.combine(
-            total, at, nest.op, [element(lanes[(lane.x, *at)], count, k) for k in range(count)]
-        )
+        lane, count = hl.RDom([(0, width)], "lane"), len(blanks)
+        shares = fold_up(lanes, (self.lane, *at), nest.op, blanks, fresh, part, (lane.x, *at))
+        total[at] = tuple(map(translate, nest.values))
+        self.combine(total, at, nest.op, shares)
         stage = self.finish(f, nest, [element(total[at], count, k) for k in range(count)])
         level = at[0] if at else hl.Var.outermost()
         total.compute_at(f, level)
@@ -228,7 +228,9 @@ class Emitter(Scope):
             total.compute_at(f, block[0])
         lanes.compute_at(f, level)
         lanes.bound(self.lane, 0, width).vectorize(self.lane).store_in(hl.MemoryType.Register)
-        lanes.update().reorder(self.lane, *block, *r).vectorize(self.lane).never_partition(r[1:])
+        lanes.update().reorder(self.lane, *block, *_with(part, r)).vectorize(
+            self.lane
+        ).never_partition(r[1:])
 
     def values(self, f: hl.Func, nest: Nest) -> list[hl.Expr]:
         if nest.width > 1 and (nest.lanes or nest.layout or nest.vector is var(nest.order[0])):
@@ -246,7 +248,7 @@ class Emitter(Scope):
             source = self.code.nests[i]
             own = [places.index((i, k)) for k in range(len(source.values))]
             target = nest._replace(order=source.order, values=source.values)
-            for domain, [(index, values)] in nest.updates:
+            for domain, [(index, values)], _ in nest.updates:
                 write = Write(index, tuple(values[k] for k in own))
                 self.update(self.stages[i], target, Update(domain, (write,)))
         f[self.place(nest)] = tuple(map(self.translator(nest), nest.values))
@@ -290,7 +292,7 @@ class Emitter(Scope):
             self.combine(f, self.place(nest, index), nest.op, values)
         else:
             at = self.place(nest, index)
-            f[at] = _all_at_once(f[at], values)
+            f[at] = all_at_once(f[at], values)
         self.update_loops(f.update(f.num_update_definitions() - 1), nest, update, r)
 
     def update_loops(self, stage: Any, nest: Nest, update: Update, r: Sequence[hl.RVar]) -> None:
@@ -322,20 +324,20 @@ class Emitter(Scope):
                 stage.vectorize(v, self.code.lanes, hl.TailStrategy.GuardWithIf)
 
 
-def _all_at_once(old: Any, values: Sequence[hl.Expr]) -> tuple[hl.Expr, ...]:
-    """A Tuple's new values, such that all are computed before any is stored.
+def _with(part: hl.RVar | None, r: Sequence[hl.RVar]) -> list[hl.RVar]:
+    return [*r] if part is None else [part, *r]
 
-    Halide 21 misses a read of the Tuple that lies inside a call, such as cos or any strict
-    operation. So each value also reads the next element, in a branch that only LLVM sees is dead.
-    """
-    if len(values) == 1:
-        return tuple(values)
-    never = hl.reinterpret(hl.Float(32), hl.u32(0)) > 0
-    others = (element(old, len(values), (k + 1) % len(values)) for k in range(len(values)))
-    return tuple(
-        hl.select(never, hl.cast(value.type(), other), value)
-        for value, other in zip(values, others, strict=True)
-    )
+
+def _is_unrolled(ends: Range) -> bool:
+    return extent(ends).op is Op.CONST and 0 < extent(ends).attr <= _UNROLLED_STEPS
+
+
+def _in_float32(nest: Nest) -> Nest:
+    """A sum's widened terms as they were. Only a tile's whole share need be added as float64."""
+    [update] = nest.updates
+    [(index, terms)] = update.writes
+    narrow = tuple(term.args[0] if term.op is Op.WIDEN else term for term in terms)
+    return nest._replace(updates=(update._replace(writes=(Write(index, narrow),)),))
 
 
 def _using(value: hl.Expr, r: Sequence[hl.RVar]) -> hl.Expr:

@@ -24,7 +24,7 @@ def pick(position: Any, options: Sequence[hl.Expr], is_index: bool = False) -> h
     return result + as_expr(position) / len(options) if is_index else result
 
 
-_NAMED = (Op.SELECT, Op.IS_NAN, Op.IS_FINITE, Op.POPCOUNT)
+_NAMED = (Op.SELECT, Op.POPCOUNT)
 FUNCTIONS: dict[Op, Callable[..., hl.Expr]] = {
     **{
         op: getattr(hl, op)

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.polynomial.polynomial import polyfit
 
 from ..ir.types import F32, F64, Op, Type
-from .basic import limited, rounded
+from .basic import is_finite, is_nan, limited, rounded
 from .constants import constant
 
 Function = Callable[..., hl.Expr]
@@ -141,11 +141,11 @@ def _with_sign_of(x: hl.Expr, size: hl.Expr) -> hl.Expr:
 
 def power(x: hl.Expr, y: hl.Expr) -> hl.Expr:
     size = hl.select(
-        (hl.abs(x) == 1) & ~hl.is_nan(y), 1.0, _wide_exp2(hl.f64(y) * _wide_log2(hl.abs(x)))
+        (hl.abs(x) == 1) & ~is_nan(y), 1.0, _wide_exp2(hl.f64(y) * _wide_log2(hl.abs(x)))
     )
     is_whole = hl.floor(y) == y
     is_odd = is_whole & ~(hl.floor(y * 0.5) == y * 0.5)
-    is_complex = (x < 0) & hl.is_finite(x) & ~is_whole
+    is_complex = (x < 0) & is_finite(x) & ~is_whole
     value = hl.select(is_complex, constant(math.nan, F32), is_odd, _with_sign_of(x, size), size)
     return hl.select((y == 0) | (x == 1), 1.0, value)
 
@@ -168,7 +168,7 @@ def _cbrt(x: hl.Expr) -> hl.Expr:
     root = rough - (rough - size / (rough * rough)) / 3
     whole = hl.round(root)
     root = hl.select(whole * whole * whole == size, whole, root)
-    return hl.select((x == 0) | ~hl.is_finite(x), x, _with_sign_of(x, root))
+    return hl.select((x == 0) | ~is_finite(x), x, _with_sign_of(x, root))
 
 
 def expm1(x: hl.Expr) -> hl.Expr:

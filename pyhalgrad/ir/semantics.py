@@ -50,6 +50,7 @@ _FUNCTIONS: dict[Op, Callable[..., Any]] = {
     Op.OPAQUE: lambda a: a,
     Op.WRAP: lambda a: a.astype(np.int32),
     Op.ROUNDED: lambda a: a,
+    Op.WIDEN: lambda a: a,
     Op.SELECT: np.where,
     Op.SCRUB: lambda gate, value: np.where(gate == 0, 0, value),
     Op.ADD: np.add,

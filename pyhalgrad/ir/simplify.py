@@ -12,7 +12,7 @@ import numpy as np
 from .expr import FALSE, TRUE, ZERO, Expr, Form, combine, const, literal, node
 from .prove import is_at_most, is_nonnegative
 from .semantics import compute
-from .types import ANNOTATIONS, BOOL, I32, I64, PREDICATES, ROUNDINGS, Op, Type
+from .types import ANNOTATIONS, BOOL, F64, I32, I64, PREDICATES, ROUNDINGS, Op, Type
 
 
 @lru_cache(maxsize=1 << 16)
@@ -22,6 +22,8 @@ def apply(op: Op, *args: Expr) -> Expr:
     type = BOOL if op in PREDICATES else args[-1 if op in (Op.SELECT, Op.SCRUB) else 0].type
     if op is Op.SELECT:
         return select(*args)
+    if op is Op.WIDEN:
+        return node(op, F64, args)
     if args[0].type == I32 and (simpler := _integer(op, args[0], args[-1])) is not None:
         return simpler
     is_constant = all(arg.op is Op.CONST for arg in args)

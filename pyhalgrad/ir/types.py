@@ -69,6 +69,7 @@ class Op(StrEnum):
     OPAQUE = auto()  # its operand, which the simplifier is not to look into
     WRAP = auto()  # its int32 operand, modulo 2**32
     ROUNDED = auto()  # its float operand, which is not to fuse with a sum
+    WIDEN = auto()  # a sum's float32 term as float64; a few may first be added up as float32
     PROMISE = auto()  # (index, low, high): index, which is known to lie between the two
     READ = auto()
     SELF = auto()  # a read of the enclosing scan's or loop's own state

@@ -7,7 +7,7 @@ from .func import Func, Kind
 from .types import ANNOTATIONS, BOOL, I32, Op
 from .walk import funcs, nodes
 
-_MIXED = ANNOTATIONS | {Op.CAST, Op.REINTERPRET, Op.SCRUB, Op.SHIFT_LEFT, Op.SHIFT_RIGHT}
+_MIXED = ANNOTATIONS | {Op.CAST, Op.WIDEN, Op.REINTERPRET, Op.SCRUB, Op.SHIFT_LEFT, Op.SHIFT_RIGHT}
 
 
 def _is_well_typed(e: Expr) -> bool:

@@ -17,7 +17,7 @@ _VECTOR_OPS = {
     Op.SIN: 60, Op.COS: 60, Op.TAN: 70, Op.ATAN: 30, Op.ATAN2: 35, Op.ASIN: 45, Op.ACOS: 45,
     Op.SINH: 35, Op.COSH: 25, Op.TANH: 35, Op.ASINH: 45, Op.ACOSH: 60, Op.ATANH: 40,
     Op.EXP2: 18, Op.EXPM1: 30, Op.LOG2: 45, Op.LOG10: 45, Op.LOG1P: 35, Op.CBRT: 75, Op.HYPOT: 25,
-    Op.FMOD: 100, Op.ROUNDED: 0, Op.WRAP: 0,
+    Op.FMOD: 100, Op.ROUNDED: 0, Op.WRAP: 0, Op.WIDEN: 0,
 }  # fmt: skip
 _LIBRARY_CALL = 40  # for each lane of a float64 function
 _PLANES = 8
@@ -30,6 +30,7 @@ class Machine:
     gpu: bool = False
     tile_scale: tuple[float, float] = (1, 1)  # what tuning multiplies a tile's sides by
     memory_weight: float = 1  # what tuning multiplies the cost of memory traffic by
+    has_float64_atomics: bool = False
 
     @property
     def kernel(self) -> float:

@@ -6,8 +6,10 @@ That saves a pass over the tile, and lets the reader's stores overlap with the s
 from collections import defaultdict
 from collections.abc import Sequence
 
-from ..ir.expr import MEMORY, Expr, var
-from ..ir.func import Kind
+from ..ir.bounds import as_clamp
+from ..ir.expr import MEMORY, Expr, free_variables, var
+from ..ir.func import Kind, extent
+from .drift import is_narrow
 from .nests import walks_columns
 from .packs import is_pack
 from .stages import Stage, points
@@ -25,6 +27,11 @@ def _can_hold(reader: Body, total: Body, index: Sequence[Expr]) -> bool:
         return False
     if any(i.mask & (var(0).mask | MEMORY) for i in index[1:]):
         return False
+    # Behind a clamp, each row of a margin would compute the sum again.
+    for i, own in zip(index[1:], total.stage.whole[1:], strict=True):
+        for v in free_variables(i) if as_clamp(i) else ():
+            if not is_narrow(extent(reader.stage.whole[v.attr]) - extent(own)):
+                return False
     is_once = points(reader.stage.tile) <= 1.1 * points(total.stage.tile)
     return is_once and not (reader.stage.is_sink and walks_columns(total))
 

@@ -9,7 +9,7 @@ from ..ir.expr import DOMAIN_VARS, ZERO, Expr, const, free_variables, rvar, var,
 from ..ir.func import Box, Func, Kind, Range, Write, define, extent, fold, reduce
 from ..ir.nominal import is_long, nominal, nominal_volume
 from ..ir.simplify import apply, cast, clamp, maximum, minimum, mux, operands, total
-from ..ir.types import F32, F64, I32, Op
+from ..ir.types import F64, I32, Op
 from ..ir.walk import (
     Transformer,
     funcs,
@@ -21,6 +21,7 @@ from ..ir.walk import (
     reads_of,
     substitute,
 )
+from .drift import in_float64, may_drift, widened
 from .margins import Margin, margins
 from .scatters import lane_of
 from .sizes import demand
@@ -53,21 +54,21 @@ def prepare_folds(outputs: Sequence[tuple[Func, Box]]) -> Reductions:
         long = [rvar(d) for d, ends in enumerate(f.domain) if is_long(ends)]
         independent = nominal_volume(e for d, e in enumerate(box) if f.is_pure(d) and is_long(e))
         if not long or independent >= 32:
-            return f
+            return in_float64(f) if f.scatters and may_drift(f) else f
         count = _task_count(f, box, largest[old])
         if not f.scatters:  # Sums over one image can share a kernel only if they share tasks.
             sizes = frozenset(e for e in nodes([count]) if e.op is Op.SIZE)
             count = counts.setdefault((sizes, nominal(count)), count)
         writes = [Write((*index, var(f.rank)), values) for index, values in f.writes]
         partial = fold(f"{f.name}_partial", f.attr, f.domain, writes)
+        partial = widened(partial) if may_drift(f) else partial
         tasks[partial] = count
 
         def summed(index: Sequence[Expr]) -> Expr:
             element = partial[(*index, rvar(0))]
-            if f.type == F32 and f.attr is Op.ADD and not any(map(is_long, box)):
-                element = cast(F64, element)
             rank = len(free_variables(*index))
-            return reduce(f.name, f.attr, rank, [(ZERO, count - 1)], element)[variables(rank)]
+            copies = reduce(f.name, f.attr, rank, [(ZERO, count - 1)], element)
+            return cast(f.type, copies[variables(rank)])
 
         # Packed channels part again, so that their sums can share the vectors that they load.
         last = variables(f.rank)[-1:]
@@ -75,7 +76,7 @@ def prepare_folds(outputs: Sequence[tuple[Func, Box]]) -> Reductions:
         channels = range(box[-1][1].attr + 1) if is_packed else ()
         parts = [summed((*variables(f.rank - 1), const(k))) for k in channels]
         whole = mux(last[0], parts) if parts else summed(variables(f.rank))
-        return define(f.name, f.rank, apply(f.attr, f.values[0], cast(f.type, whole)))
+        return define(f.name, f.rank, apply(f.attr, f.values[0], whole))
 
     transformer = Transformer(on_func=on_func)
     return Reductions([transformer.func(f) for f, _ in outputs], tasks)
@@ -196,4 +197,5 @@ def _edge_folds(f: Func, found: Mapping[int, Margin]) -> Func:
         target = [substitute(index[d], rename) if d in dims else var(d) for d in range(f.rank)]
         domain = [f.domain[found[d].variable.attr] for d in dims]
         result = fold(f.name, Op.ADD, domain, [Write(tuple(target), (result[source],))])
+        result = in_float64(result) if may_drift(result) else result
     return result

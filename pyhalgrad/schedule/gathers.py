@@ -6,7 +6,7 @@ Halide gathers one lane at a time, at about 14 cycles for a vector of 8. So
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeGuard
 
@@ -38,10 +38,11 @@ class _Load:
     index: tuple[Expr, ...]
 
 
-def pack_gathers(outputs: Sequence[tuple[Func, Box]]) -> list[Func]:
+def pack_gathers(outputs: Sequence[tuple[Func, Box]], early: Container[Func]) -> list[Func]:
+    """`early` has the Funcs that phase 0 needs. They cannot wait for one that needs a cotangent."""
     boxes = demand(outputs)
     order = [f for f in funcs(boxes) if f.kind in (Kind.MAP, Kind.FOLD)]
-    loads = dict(_loads(order, boxes))
+    loads = dict(_loads(order, boxes, early))
     if not loads:
         return [f for f, _ in outputs]
     roots = [e for f in order for e in f.exprs]
@@ -125,7 +126,9 @@ def _table(tables: Sequence[Table]) -> Func:
     return define(f"{f.name}_packed", f.rank - len(fixed) + 1, mux(var(0), options), PACKED)
 
 
-def _loads(order: Sequence[Func], boxes: Mapping[Func, Box]) -> Iterator[tuple[Lanes, _Load]]:
+def _loads(
+    order: Sequence[Func], boxes: Mapping[Func, Box], early: Container[Func]
+) -> Iterator[tuple[Lanes, _Load]]:
     """The gathers that can be packed: tables that are all read at the same places."""
     reads: dict[Table, dict[tuple[Expr, ...], Expr]] = defaultdict(dict)
     visits: dict[Table, int] = defaultdict(int)
@@ -148,7 +151,8 @@ def _loads(order: Sequence[Func], boxes: Mapping[Func, Box]) -> Iterator[tuple[L
         depth[f] = max(below, default=0)
     alike: dict[object, list[Table]] = defaultdict(list)
     for table in sorted(reads, key=lambda t: [i.attr for _, i in t[1]]):
-        alike[frozenset(reads[table]), table[0].type, depth[table[0]]].append(table)
+        f = table[0]
+        alike[frozenset(reads[table]), f.type, depth[f], f in early].append(table)
     for group in alike.values():
         for start in range(0, len(group), PACK):
             tables = group[start : start + PACK]

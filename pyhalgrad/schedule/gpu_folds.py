@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from ..ir.expr import ZERO, Expr, const, rvar, var, variables
 from ..ir.func import Box, Func, Kind, Range, Write, define, extent, fold, identity, reduce
 from ..ir.nominal import is_long, nominal_extent, nominal_volume
-from ..ir.simplify import apply, maximum, minimum, select
+from ..ir.simplify import apply, cast, maximum, minimum, select
 from ..ir.walk import Transformer, substitute
+from .costs import Machine
+from .drift import may_drift, widened
 from .margins import margins
 from .sizes import demand
 
@@ -16,16 +18,24 @@ _FIRST_STEPS, _LATER_STEPS = 8, 64  # elements for each thread, at the leaves an
 _COPIES = 32  # of a small scatter target, so that few threads contend for each element
 
 
-def prepare_gpu_folds(outputs: Sequence[tuple[Func, Box]]) -> list[Func]:
+def prepare_gpu_folds(outputs: Sequence[tuple[Func, Box]], machine: Machine) -> list[Func]:
     boxes = demand(outputs)
 
     def on_func(old: Func, f: Func) -> Func:
-        if f.kind is not Kind.FOLD or not any(map(is_long, f.domain)) or margins(f, gpu=True):
+        if f.kind is not Kind.FOLD or margins(f, gpu=True):
             return f
+        is_wide = any(map(is_long, f.domain))
         if f.scatters:
-            return f if any(map(is_long, boxes[old])) else _privatised(f)
+            total = (
+                widened(f) if may_drift(f) and (machine.has_float64_atomics or not is_wide) else f
+            )
+            if is_wide and not any(map(is_long, boxes[old])):
+                total = _privatised(total)
+            return (
+                total if total.type == f.type else define(f.name, f.rank, cast(f.type, total.here))
+            )
         points = nominal_volume(boxes[old])
-        if points >= _ENOUGH_THREADS:
+        if points >= _ENOUGH_THREADS or not is_wide:
             return f
         tree = _tree(f, f.domain, f.writes[0].values[0], points)
         return define(f.name, f.rank, apply(f.attr, f.values[0], tree.here))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from ..ir.expr import DOMAIN_VARS, MEMORY, ONE, VARYING, Expr, node, rvar, var
+from ..ir.expr import DOMAIN_VARS, MEMORY, ONE, TRUE, VARYING, Expr, node, rvar, var
 from ..ir.func import Func, Kind, Range, Write, array, extent, state
 from ..ir.nominal import is_long, nominal_volume
 from ..ir.simplify import from_form, maximum, rebuild
@@ -15,6 +15,7 @@ from .packs import PACKED, needless_clamp
 from .plan import Buffer, Nest, Update
 from .scatters import is_wide
 from .stages import Kernel, Stage, points
+from .support import guard_of
 from .tiles import Body
 
 _L1_ROWS = 24  # rows of a tile that fit the first-level cache
@@ -142,7 +143,9 @@ def nest_of(
         Write(write.index, tuple(v for f in funcs for v in f.writes[w].values))
         for w, write in enumerate(lead.writes)
     )
-    updates = [Update(body.domain, writes)] if writes else []
+    updates = (
+        [Update(body.domain, writes, TRUE if machine.gpu else guard_of(body))] if writes else []
+    )
     if stage.margins:
         values, updates = (edge_sums if machine.gpu else edge_updates)(body, writes[0])
     layout = None
@@ -162,8 +165,9 @@ def nest_of(
             Update(
                 tuple(map(anonymous.range, domain)),
                 tuple(Write(*(tuple(map(anonymous, part)) for part in w)) for w in writes),
+                anonymous(guard),
             )
-            for domain, writes in updates
+            for domain, writes, guard in updates
         ),
         storage_order(stage),
         tuple(long),

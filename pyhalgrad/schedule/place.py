@@ -220,7 +220,7 @@ class _Placer(Estimator):
             max(1, min(m, n // side)) for n, m, side in zip(extents, most, least, strict=False)
         ]
         counts = [1] * len(extents) if self.machine.gpu else counts + extents[len(counts) :]
-        self.kernels.append(Kernel(phase, extents, counts))
+        self.kernels.append(Kernel(phase, extents, counts, self.boxes))
         return self.kernels[-1]
 
     def _sink(self, kernel: Kernel, f: Func, whole: Box) -> Stage:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..ir.expr import Expr
+from ..ir.expr import TRUE, Expr
 from ..ir.func import Box, Kind, Write
 from ..ir.program import Requirement
 from ..ir.types import Op, Type
@@ -27,6 +27,7 @@ class Buffer:
 class Update(NamedTuple):
     domain: Box
     writes: tuple[Write, ...]
+    guard: Expr = TRUE  # a sum's terms are all 0 where this fails, so those steps may be skipped
 
 
 class Block(NamedTuple):

@@ -10,6 +10,7 @@ from ..ir.integers import widen_comparisons
 from ..ir.program import Output, Program, without_annotations
 from ..ir.types import Op
 from ..ir.verify import verify
+from ..ir.walk import funcs
 from .costs import Machine
 from .decisions import round_decisions
 from .folds import merge_sums, prepare_folds, split_sums, sum_windows_first
@@ -55,22 +56,28 @@ def _placed(program: Program, machine: Machine) -> _Placed:
     program, prelude = split_off_sizes(program, machine)
     results = [_spelled_out(i, output) for i, output in enumerate(program.outputs)]
     boxes = [result.box for result in results for _ in result.parts]
+    phases = [result.phase for result in results for _ in result.parts]
     parts = merge_sums([part for result in results for part in result.parts])
 
     def boxed() -> list[tuple[Func, Box]]:
         return list(zip(parts, boxes, strict=True))
 
+    def early() -> set[Func]:
+        return set(funcs(part for part, phase in zip(parts, phases, strict=True) if not phase))
+
     parts = split_sums(_tidied(sum_windows_first(split_channels(boxed()))))
     parts = clamp_gathers(boxed())
     if not machine.gpu:
-        parts = _tidied(pack_gathers(boxed()))
-        parts = _tidied(pack_scatters(boxed()))
+        parts = _tidied(pack_gathers(boxed(), early()))
+        parts = _tidied(pack_scatters(boxed(), early()))
         parts = _tidied(prepare_scatters(boxed(), machine.lanes))
     parts = _tidied(share_work(parts, machine.lanes))
     parts = clamp_gathers(boxed())
     parts = parts if machine.gpu else deinterleave_inputs(boxed())
     parts = round_decisions(expand_remainders(parts))
-    parts, tasks = (prepare_gpu_folds(boxed()), {}) if machine.gpu else prepare_folds(boxed())
+    parts, tasks = (
+        (prepare_gpu_folds(boxed(), machine), {}) if machine.gpu else prepare_folds(boxed())
+    )
     remaining = iter(parts)
     results = [r._replace(parts=tuple(next(remaining) for _ in r.parts)) for r in results]
     kernels, cost = place(results, tasks, machine)

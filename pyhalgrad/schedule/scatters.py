@@ -1,7 +1,7 @@
 """The kinds of scatter, and how each is made to use vectors."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from ..ir.expr import ZERO, Expr, const, rvar, var, variables
 from ..ir.func import Box, Func, Kind, Range, Write, define, fold
@@ -47,8 +47,11 @@ def lane_of(f: Func, box: Sequence[Range]) -> Expr | None:
     return None
 
 
-def pack_scatters(outputs: Sequence[tuple[Func, Box]]) -> list[Func]:
-    """Scatters that write to the same places, as channels do, become one with a dimension more."""
+def pack_scatters(outputs: Sequence[tuple[Func, Box]], early: Container[Func]) -> list[Func]:
+    """Scatters that write to the same places, as channels do, become one with a dimension more.
+
+    `early` has the Funcs that phase 0 needs. They cannot wait for one that needs a cotangent.
+    """
     siblings: dict[object, list[Func]] = defaultdict(list)
     depth: dict[Func, int] = {}  # in scatters: those at one depth cannot need each other
     boxes = demand(outputs)
@@ -57,7 +60,7 @@ def pack_scatters(outputs: Sequence[tuple[Func, Box]]) -> list[Func]:
         is_sum = f.kind is Kind.FOLD and f.attr is Op.ADD and f.scatters and not margins(f)
         if is_sum and row_of(f, boxes[f]) is None:
             depth[f] += 1
-            siblings[depth[f], f.type, f.domain, *(w.index for w in f.writes)].append(f)
+            siblings[f in early, depth[f], f.type, f.domain, *(w.index for w in f.writes)].append(f)
     groups: dict[Func, list[Func]] = {}
     for found in siblings.values():
         # Channels of one Func go together, and they have the same weights.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -87,6 +87,7 @@ class Kernel:
     phase: int
     extents: list[int]  # of the axes that tiles divide, at the nominal sizes
     counts: list[int]  # tiles along each
+    boxes: Mapping[Func, Box]  # what the program needs of each Func
     tasks: Expr | None = None  # how many private copies its reductions have
     stages: list[Stage] = field(default_factory=list)
     homes: dict[Func, Stage | None] = field(default_factory=dict)  # None where it is inlined

@@ -66,7 +66,7 @@ def vector_shape(stage: Stage, funcs: Sequence[Func], machine: Machine) -> tuple
     if v is None or machine.gpu or not (stage.is_pure or stage.margins):
         return 1, 1
     everything = [e for e in nodes(e for f in funcs for e in f.exprs) if e.mask & VARYING]
-    width = machine.lanes // (2 if any(f.type == F64 for f in funcs) else 1)
+    width = machine.lanes // (2 if any(map(_is_in_float64, funcs)) else 1)
     if stage.lead.attr is PACKED and width == 8 and not any(map(_is_costly, everything)):
         width = PACK  # For each element, AVX2 transposes 4 x 4 twice as fast as 4 x 8.
     periods = {period_of(e, v) for e in everything if e.op in (Op.DIV, Op.MOD) and e.type == I32}
@@ -82,6 +82,10 @@ def vector_shape(stage: Stage, funcs: Sequence[Func], machine: Machine) -> tuple
     elif stage.lead.kind is Kind.MAP and stage.result is None and len(funcs) == 1:
         width *= 2 if any(e.op in (Op.EXP, Op.LOG) for e in everything) else 1  # and a series's
     return (math.lcm(width, period), period) if period <= 16 else (width, 1)
+
+
+def _is_in_float64(f: Func) -> bool:
+    return f.type == F64 and not (f.writes and f.writes[0].values[0].op is Op.WIDEN)
 
 
 def _far_loads(stage: Stage) -> int:
