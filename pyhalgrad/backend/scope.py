@@ -6,15 +6,13 @@ from typing import Any
 
 import halide as hl
 
-from ..ir.expr import VARYING, Expr, var
+from ..ir.expr import Expr, var
 from ..ir.func import Range
+from ..ir.indexing import is_plain
 from ..ir.types import Op
-from ..ir.walk import postorder
 from ..schedule.plan import Code, Nest
 from .constants import element, halide_type
 from .expressions import Translator, pick
-
-_PLAIN = {Op.VAR, Op.RVAR, Op.ADD, Op.MIN, Op.MAX, Op.SELECT, Op.LE, Op.EQ, Op.OR, Op.AND}
 
 
 class Scope:
@@ -43,7 +41,7 @@ class Scope:
         """Where an update's writes go. That is in no condition, so a promise can stay one."""
         places = [translate(i.args[0] if i.op is Op.PROMISE else i) for i in options]
         index = pick(step, places, True)
-        is_seen = len(set(options)) == 1 and _is_plain(options[0])
+        is_seen = len(set(options)) == 1 and is_plain(options[0])
         return index if is_seen else hl.unsafe_promise_clamped(index, *map(translate, ends))
 
     def translator(
@@ -73,20 +71,10 @@ class Scope:
 
 def _bounded(translate: Translator, index: Expr, ends: Iterable[hl.Expr]) -> hl.Expr:
     """Tell Halide that an index stays in the box made for it, where it may not see so itself."""
-    if index.op is Op.PROMISE or _is_plain(index):
+    if index.op is Op.PROMISE or is_plain(index):
         return translate(index)
-    if index.op is Op.SELECT and _is_plain(index.args[2]):
+    if index.op is Op.SELECT and is_plain(index.args[2]):
         # Inside a boundary condition the index stays plain, so that loads there are dense.
         test, outside, inside = map(translate, index.args)
         return translate.apply(index, [test, hl.clamp(outside, *ends), inside])
     return hl.clamp(translate(index), *ends)
-
-
-def _is_plain(index: Expr) -> bool:
-    """Whether an index has only sums, limits, selections and constant multiples and parts."""
-    found = postorder([index], lambda e: e.args if e.mask & VARYING else ())
-    return all(
-        e.op in _PLAIN or (e.op in (Op.MUL, Op.DIV, Op.MOD) and e.args[1].op is Op.CONST)
-        for e in found
-        if e.mask & VARYING
-    )

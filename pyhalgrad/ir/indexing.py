@@ -1,12 +1,13 @@
 """Put reads into the forms that bounds analysis and transposition work best on."""
 
 from .bounds import Intervals, as_clamp
-from .expr import DATA, MEMORY, Expr, free_variables, var
+from .expr import DATA, MEMORY, VARYING, Expr, free_variables, var
 from .func import Func, Kind, define
 from .simplify import all_of, maximum, minimum, operands, select
 from .types import I32, Op
-from .walk import Rewriter, Transformer, inlined, is_gather, is_steered
+from .walk import Rewriter, Transformer, inlined, is_gather, is_steered, postorder
 
+_PLAIN = {Op.VAR, Op.RVAR, Op.ADD, Op.MIN, Op.MAX, Op.SELECT, Op.LE, Op.EQ, Op.OR, Op.AND}
 _ROUNDS = 6  # how many Funcs deep an index is opened in search of its bounds
 
 
@@ -19,6 +20,19 @@ def is_affine(index: Expr) -> bool:
         if not (divides and atom.args[1].attr > 0 and is_affine(atom.args[0])):
             return False
     return True
+
+
+def is_plain(index: Expr) -> bool:
+    """Whether an index has only sums, limits, selections and constant multiples and parts.
+
+    Halide can bound such an index. A kernel clamps any other into the box that it reads.
+    """
+    found = postorder([index], lambda e: e.args if e.mask & VARYING else ())
+    return all(
+        e.op in _PLAIN or (e.op in (Op.MUL, Op.DIV, Op.MOD) and e.args[1].op is Op.CONST)
+        for e in found
+        if e.mask & VARYING
+    )
 
 
 def is_view(f: Func) -> bool:

@@ -1,7 +1,8 @@
 """Typical values of sizes. Decisions use these, so no kernel depends on the first call's sizes."""
 
 import math
-from collections.abc import Iterable
+import operator
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -14,25 +15,36 @@ from .walk import postorder
 SIDE = 2039  # of an image. It is odd, so that plans allow for sizes that vectors do not divide.
 _UNKNOWN = 6  # an integer that comes from a parameter: a radius, or a number of levels
 _LONG = 128  # a constant extent from which a dimension is treated like an image's
-_QUICK = {Op.ADD: int.__add__, Op.MUL: int.__mul__, Op.MIN: min, Op.MAX: max}
+_QUICK: dict[Op, Callable[..., float]] = {
+    Op.ADD: operator.add,
+    Op.MUL: operator.mul,
+    Op.MIN: min,
+    Op.MAX: max,
+    Op.DIV: lambda a, b: a // b if b > 0 else -(a // -b) if b else 0,
+    Op.SELECT: lambda test, a, b: a if test else b,
+}
+
+
+def value_at(e: Expr, args: list[float]) -> float:
+    """One node's value, given its operands'. Integers are exact, and every parameter is made up."""
+    if e.op is Op.CONST:
+        return e.attr
+    if e.type == I32 and e.op in _QUICK:
+        return _QUICK[e.op](*args)
+    if e.op in ANNOTATIONS or e.op is Op.OPAQUE:
+        return args[0]
+    if e.op is Op.READ or not args:
+        return _UNKNOWN
+    is_exact = e.type.kind in "if" and e.op is not Op.REINTERPRET
+    wide = e.type._replace(bits=64) if is_exact else e.type
+    types = [np.int64 if arg.type == I32 else arg.type.dtype for arg in e.args]
+    return compute(e.op, wide, *map(np.ndarray.astype, map(np.asarray, args), types)).item()
 
 
 def _value(e: Expr, args: list[float], scale: int) -> float:
-    if e.op is Op.CONST:
-        return e.attr
     if e.op is Op.SIZE:
         return e.attr.nominal * (scale if e.attr.scales else 1)
-    if e.op is Op.READ or not args or (e.op is Op.CAST and e.type == I32 and e.mask & DATA):
-        return _UNKNOWN
-    if e.op in ANNOTATIONS:
-        return args[0]
-    if e.type == I32 and e.op in _QUICK:
-        return _QUICK[e.op](*args)  # type: ignore[operator]
-    wide = (
-        e.type._replace(bits=64) if e.type.kind in "if" and e.op is not Op.REINTERPRET else e.type
-    )
-    types = [np.int64 if arg.type == I32 else arg.type.dtype for arg in e.args]
-    return compute(e.op, wide, *map(np.ndarray.astype, map(np.asarray, args), types)).item()
+    return _UNKNOWN if e.op is Op.CAST and e.type == I32 and e.mask & DATA else value_at(e, args)
 
 
 def _estimate(root: Expr) -> tuple[float, float]:

@@ -25,6 +25,7 @@ from .share import clamp_gathers, deinterleave_inputs, inline_trivial, share_wor
 from .sizes import split_off_sizes
 from .split import SHORT, split_channels
 from .stages import Kernel, Result
+from .verify import verify_plan
 
 
 class _Placed(NamedTuple):
@@ -43,6 +44,8 @@ def make_plan(programs: Sequence[Program], machine: Machine) -> Plan:
     steps, buffers = lower(kernels, tasks, machine, program.inputs)
     requirements = [r for r in dict.fromkeys(program.requirements) if not r.condition.equals(1)]
     plan = Plan(steps, buffers, requirements, cost)
+    early = funcs(output.func for output in program.outputs if not output.phase)
+    verify_plan(plan, {f.attr for f in early if f.is_input})
     if prelude:
         plan.prelude = make_plan([prelude], machine)
         plan.computed = [output.func.type for output in prelude.outputs]

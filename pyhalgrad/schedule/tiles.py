@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ..ir.bounds import Intervals, grown, hull, ranges_of
-from ..ir.expr import MEMORY, ONE, ZERO, Expr, const, node, var
-from ..ir.func import Box, Func, Kind, Range, extent
+from ..ir.expr import DATA, MEMORY, ONE, ZERO, Expr, const, node, var
+from ..ir.func import Box, Func, Range, extent
 from ..ir.nominal import is_long, nominal, nominal_extent
 from ..ir.prove import is_at_most
 from ..ir.simplify import clamp, maximum, minimum, select
@@ -168,21 +168,24 @@ def _ranges(body: Body) -> dict[Expr, Range]:
     return ranges
 
 
-def _within_inputs(bounds: Intervals) -> Rewriter:
-    """Clamp the reads by which a box that was rounded up would leave a caller's array.
+def _within_memory(bounds: Intervals, kernel: Kernel) -> Rewriter:
+    """Clamp the reads that only a box which was enlarged makes. Nothing uses what they give.
 
-    Nothing uses what they give, and the driver would have to copy the array to make them safe.
+    The driver would have to copy a caller's array to make them safe. A stored Func would just be
+    computed a little further, unless it is a window of any size that has enlarged the box.
     """
 
     def rule(e: Expr, args: tuple[Expr, ...]) -> Expr | None:
-        if e.op is not Op.READ or e.func.kind is not Kind.INPUT:
+        if e.op is not Op.READ or not args or kernel.homes.get(e.func):
             return None
-        index = list(args)
-        for d, (first, last) in enumerate(e.func.domain):
+        index, is_input = list(args), e.func.is_input
+        for d, (first, last) in enumerate(kernel.boxes[e.func]):
             low, high = bounds.bounded(index[d])
-            index[d] = minimum(index[d], last) if nominal(high) > nominal(last) else index[d]
-            index[d] = maximum(index[d], first) if nominal(low) < 0 else index[d]
-        return e.func[index]
+            if nominal(high) > nominal(last) and (is_input or high.mask & ~last.mask & DATA):
+                index[d] = minimum(index[d], last)
+            if nominal(low) < nominal(first) and (is_input or low.mask & ~first.mask & DATA):
+                index[d] = maximum(index[d], first)
+        return e.func.read(index, e.attr[1])
 
     return Rewriter(rule, MEMORY)
 
@@ -203,7 +206,7 @@ def propagate(
             _size(body, needs[stage], stage.lead.domain, memory is not None)
         bounds = (TileIntervals if memory is None else DriverIntervals)(_ranges(body))
         if memory is not None:
-            body.funcs = [f.map_exprs(_within_inputs(bounds)) for f in body.funcs]
+            body.funcs = [f.map_exprs(_within_memory(bounds, kernel)) for f in body.funcs]
         for read in dict.fromkeys(read for f in body.funcs for read in reads_of(f)):
             home = kernel.homes.get(read.func)
             if home is None and memory is None:
