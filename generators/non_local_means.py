@@ -1,6 +1,6 @@
 import halide as hl
 
-from pyhalgrad.declare import Count, Image, Option, Scalar
+from pyhalgrad.declare import Count, Image, Scalar
 
 from ._shared import c, define, padded, x, y
 from ._window import weighted_average
@@ -18,7 +18,7 @@ class NonLocalMeans:
     image = Image()
     h = Scalar(0.1, 1e-6, 1000.0)
     radius = Count(3, 0, 50)
-    patch_radius = Option(1, range(8))
+    patch_radius = Count(1, 0, 7)
     output = hl.OutputBuffer(hl.Float(32), 3)
     keeps_outlines = True
 
