@@ -63,7 +63,13 @@ def plan_for(
 
     chosen = chosen or settings.stored(programs.program_symbol(structure_key(structure), target))
     scale = chosen.tile_width, chosen.tile_height
-    machine = Machine(target.lanes, target.device is not None, scale, chosen.memory_weight)
+    machine = Machine(
+        target.lanes,
+        target.device is not None,
+        scale,
+        chosen.memory_weight,
+        has_float64_atomics=target.device == "cuda",
+    )
     lowering = Lowering(structure, scalars_forward=bool(chosen.scalars_forward))
     with programs.compiler_lock:
         choices = [lowering.run()]
