@@ -11,34 +11,44 @@ TAPS = 3
 
 
 class RandomPipeline:
-    """Inputs: two images, a guide that indices and conditions come from, taps, a gain, a count.
+    """Inputs: two images, a guide that indices come from, taps, a gain, a count and labels.
 
-    Every Func is `[x, y]` or `[x, y, c]`, is defined everywhere, and has values of order 1.
+    Every Func is `[x, y]` or `[x, y, c]`, is defined everywhere, and has values of order 1. With
+    `is_linear`, the output is linear in the two images.
     """
 
-    def __init__(self, seed, bits=64):
-        self.rng, self.type = random.Random(seed), hl.Float(bits)
-        self.channels = self.pick(0, 0, 0, 1, 2, 3)
+    def __init__(self, seed, bits=64, is_linear=False):
+        self.rng, self.type, self.is_linear = random.Random(seed), hl.Float(bits), is_linear
+        self.channels = self.pick(0, 0, 0, 0, 0, 0, 1, 2, 3, 3, 4, 5, 6)
+        self.wraps = False  # Stock Halide leaves the overflow of an int32 undefined.
         self.rest = (c,) if self.channels else ()
         a, b = (hl.ImageParam(self.type, 2 + len(self.rest), name) for name in "ab")
         guide, self.taps = hl.ImageParam(self.type, 2, "guide"), hl.ImageParam(self.type, 1, "taps")
         self.gain, self.count = hl.Param(self.type, "gain"), hl.Param(hl.Int(32), "count")
-        self.inputs = [a, b, guide, self.taps, self.gain, self.count]
+        labels = hl.ImageParam(hl.Int(32), 2, "labels")
+        self.inputs = [a, b, guide, self.taps, self.gain, self.count, labels]
+        self.labels = hl.BoundaryConditions.repeat_edge(labels)
         self.width, self.height = a.width(), a.height()
         self.guide = hl.BoundaryConditions.repeat_edge(guide)
         self.funcs = [self.bounded(b), self.bounded(a)]
-        self.stages = [self.pick(*STAGES) for _ in range(self.pick(1, 2, 2, 3, 3, 4))]
+        kinds = [stage for stage in STAGES if not (is_linear and stage in NONLINEAR)]
+        self.stages = [self.pick(*kinds) for _ in range(self.pick(1, 2, 2, 3, 3, 4))]
         for stage in self.stages:
             self.funcs.append(stage(self))
         value = self.funcs[-1][self.at(x, y)]
-        self.output = self.define(value + self.pick(*self.funcs)[self.at(x, y)] * value / 2)
+        other = self.pick(*self.funcs)[self.at(x, y)]
+        self.output = self.define(value + self.curved(other * value, other) / 2)
 
     def arguments(self, height, width, seed=0):
-        """The differentiable arguments, and the count. The guide stays off multiples of 1/4."""
+        """The differentiable arguments, and the rest. The guide stays off multiples of 1/4."""
         rng, shape = np.random.default_rng(seed), (height, width)
         a, b = rng.uniform(-1, 1, (2, *shape, *[self.channels] * bool(self.channels)))
         guide = (rng.integers(0, 4, shape) + rng.uniform(0.1, 0.9, shape)) / 4
-        return [a, b, guide, rng.uniform(-1, 1, TAPS), np.float64(0.625)], int(rng.integers(0, 4))
+        fixed = int(rng.integers(0, 4)), rng.integers(-2, 11, shape, np.int32)
+        return [a, b, guide, rng.uniform(-1, 1, TAPS), np.float64(0.625)], fixed
+
+    def curved(self, value, straight):
+        return straight if self.is_linear else value
 
     def pick(self, *options):
         return self.rng.choice(options)
@@ -62,7 +72,9 @@ class RandomPipeline:
         box = [hl.Range(*ends) for ends in box]
         f = self.define(f[self.at(x, y)])
         if kind == "constant":
-            return hl.BoundaryConditions.constant_exterior(f, self.gain * self.pick(0, 0.5), box)
+            return hl.BoundaryConditions.constant_exterior(
+                f, self.gain * self.curved(self.pick(0, 0.5), 0), box
+            )
         return getattr(hl.BoundaryConditions, kind)(f, box)
 
     def source(self):
@@ -71,6 +83,26 @@ class RandomPipeline:
     def level(self, i, j):
         """0 to 3, from the data."""
         return hl.clamp(hl.i32(self.guide[i, j] * 4), 0, 3)
+
+    def label(self, i, j):
+        """0 to 7, from an array of integers."""
+        if self.pick(0, 1):
+            return hl.clamp(self.labels[i, j], 0, 7)
+        return self.hashed(self.labels[i, j], 1) % 8
+
+    def hashed(self, i, j):
+        self.wraps = True
+        return (i * 973856093) ^ (j * 1019349663 + self.count)
+
+    def position(self, v, other, extent):
+        """A float32 that often lands on a whole number, where its last bit decides the pixel."""
+        u, w = hl.f32(v), hl.f32(other)
+        return self.pick(
+            lambda: u * (1 + w / extent),
+            lambda: u * hl.f32(0.7) + w * hl.f32(0.1),
+            lambda: (u + 0.5) * hl.f32(self.count + 1) / 3 - 0.5,
+            lambda: u * hl.f32(hl.clamp(self.gain, -2, 2)) * hl.f32(0.8) - w * hl.f32(0.2),
+        )()
 
     def index(self, v, other, extent):
         k, s = self.small(), self.pick(2, 2, 3)
@@ -111,6 +143,9 @@ class RandomPipeline:
             lambda: hl.i32(hl.floor(v * 0.75)),
             lambda: v + self.level(v, other) - 1,
             lambda: self.level(v, other),
+            lambda: self.label(v, other),
+            lambda: self.hashed(v, other) % extent,
+            lambda: hl.i32(hl.floor(self.position(v, other, extent))),
         )()
 
     def read(self, i=x, j=y):
@@ -132,19 +167,23 @@ class RandomPipeline:
         )()
 
     def mix(self, u, v, i=x, j=y):
-        return self.pick(
+        straight = [
             lambda: (u + v) / 2,
             lambda: u * self.gain - v / 2,
+            lambda: hl.lerp(u, v, self.guide[i, j]),
+            lambda: hl.select(self.condition(i, j), u, v / 2),
+        ]
+        curved = [
             lambda: u * v,
             lambda: hl.sin(u + 2 * v),
             lambda: u / (1 + v * v),
             lambda: hl.tanh(u) * hl.exp(-v * v),
             lambda: hl.sqrt(u * u + 1) - v / 2,
             lambda: hl.max(u, v / 2 + 0.125),
-            lambda: hl.lerp(u, v, self.guide[i, j]),
             lambda: hl.select(self.condition(i, j), u, v * v),
             lambda: hl.select(self.guide[i, j] > 0.5, u * hl.sqrt(self.guide[i, j] - 0.5), v),
-        )()
+        ]
+        return self.pick(*straight, *self.curved(curved, []))()
 
     def window(self):
         """An RDom of two variables, perhaps empty, perhaps with a predicate."""
@@ -161,7 +200,7 @@ class RandomPipeline:
         return r
 
     def combine(self, f, at, value, *kinds):
-        kind = self.pick(*kinds)
+        kind = self.pick(*self.curved(kinds, [k for k in kinds if k in ("add", "overwrite")]))
         f[at] = {
             "add": lambda: f[at] + value / 4,
             "subtract": lambda: f[at] - value / 4,
@@ -174,7 +213,9 @@ class RandomPipeline:
         return f
 
     def start(self):
-        return self.define(self.pick(self.number(0.25), self.number(0), self.near()))
+        return self.define(
+            self.pick(self.number(self.curved(0.25, 0)), self.number(0), self.near())
+        )
 
     def pointwise(self):
         return self.define(self.mix(self.read(), self.read()))
@@ -196,7 +237,7 @@ class RandomPipeline:
         r = self.window()
         i = self.pick(x + r.x, x - r.x, 2 * x + r.x, x + 2 * r.x, (x + r.x) // 2, 3 * x - r.x, r.x)
         value = self.pick(self.near, self.near, self.read)(i, y + r.y)
-        value *= self.pick(1, self.taps[r.x % TAPS], self.near())
+        value *= self.pick(1, self.taps[r.x % TAPS], self.curved(self.near(), 1))
         kinds = ["add"] * 4 + ["subtract", "max", "min", "product", "recur", "overwrite"]
         return self.combine(self.start(), self.at(x, y), value + 0 * r.x, *kinds)
 
@@ -217,7 +258,8 @@ class RandomPipeline:
         tap = self.taps[(r.x + 2 * r.y + z) % TAPS]
         filters[(x, y, z, *self.rest)] = hl.sum(tap * f[self.at(x + r.x, y + r.y)]) / 4
         k = hl.RDom([(0, self.pick(5, 8, self.count + 1))])
-        return self.define(hl.sum(hl.sin(filters[(x, y, k.x, *self.rest)] + k.x)) / 4)
+        term = filters[(x, y, k.x, *self.rest)]
+        return self.define(hl.sum(self.curved(hl.sin(term + k.x), term / (k.x + 1))) / 4)
 
     def offsets(self):
         """Taps at places that a table or a parameter gives, as in a motion blur."""
@@ -236,7 +278,8 @@ class RandomPipeline:
             ((x, *self.rest), self.near(x, rows.x), self.height),
             ((y, *self.rest), self.near(columns.x, y), self.width),
         )
-        f[at] = self.pick(lambda: hl.sum(value * value) / count, lambda: hl.maximum(value))()
+        curved = [lambda: hl.sum(value * value) / count, lambda: hl.maximum(value)]
+        f[at] = self.pick(*self.curved(curved, [lambda: hl.sum(value) / count]))()
         return self.define(self.mix(self.near(), f.compute_root()[at]))
 
     def scatter(self):
@@ -245,7 +288,31 @@ class RandomPipeline:
         kinds = ["add"] * 3 + ["max", "overwrite", "overwrite", "recur"]
         value = self.mix(self.near(r.x, r.y), self.near(r.x, r.y), r.x, r.y)
         f = self.combine(self.start(), at, value, *kinds)
-        return self.define(f[self.at(x, y)] / hl.sqrt(1 + f[self.at(x, y)] ** 2))
+        total = f[self.at(x, y)]
+        return self.define(self.curved(total / hl.sqrt(1 + total**2), total))
+
+    def pool(self):
+        """The mean over each label, read back at each pixel."""
+        r, sums = self.everywhere(), hl.Func().compute_root()
+        sums[(x, *self.rest)] = self.number(0)
+        sums[(self.label(r.x, r.y), *self.rest)] += self.near(r.x, r.y)
+        return self.define(sums[(self.label(x, y), *self.rest)] * 4 / (self.width * self.height))
+
+    def resample(self):
+        """Linear interpolation at positions that are worked out in float32."""
+        f, u = self.source(), self.position(x, y, self.height)
+        i, share = hl.i32(hl.floor(u)), self.number(u - hl.floor(u))
+        return self.define(hl.lerp(f[self.at(i, y)], f[self.at(i + 1, y)], share))
+
+    def warp(self):
+        """Bilinear sampling where the guide says, perhaps with the channels moved round."""
+        f, u, v = self.source(), self.guide[x, y] * 4 - 2, 1 - self.guide[x + 1, y] * 4
+        i, j = (p + hl.clamp(hl.i32(hl.floor(d)), -3, 3) for p, d in ((x, u), (y, v)))
+        rest = [self.pick(c, c, (c + 1) % self.channels) for _ in self.rest]
+        rows = [
+            hl.lerp(f[(i, n, *rest)], f[(i + 1, n, *rest)], u - hl.floor(u)) for n in (j, j + 1)
+        ]
+        return self.define(hl.lerp(*rows, v - hl.floor(v)))
 
     def splat(self):
         """A histogram for each cell of a coarse grid, read back at each pixel's own level."""
@@ -282,7 +349,7 @@ class RandomPipeline:
         earlier = f[self.at(*line(back))] * self.pick(0.5, self.gain, self.guide[line(here)] / 2)
         earlier += self.pick(0, f[self.at(*line(here))] / 4, f[self.at(*line(here - 2))] / 4)
         value = earlier + self.near(*line(here)) / 2
-        f[self.at(*line(here))] = self.pick(value, value, hl.sin(value))
+        f[self.at(*line(here))] = self.pick(value, value, self.curved(hl.sin(value), value))
         return f
 
     def sweep(self):
@@ -294,7 +361,8 @@ class RandomPipeline:
         else:
             i, j = self.pick((r.x, r.y), (self.width - 1 - r.x, r.y))
             at, one, other = (i, j), (i - 1, j), (i + self.pick(0, 1), j - 1)
-        f[self.at(*at)] = (hl.sin(f[self.at(*one)]) + f[self.at(*other)] + self.near(*at)) / 3
+        first = self.curved(hl.sin(f[self.at(*one)]), f[self.at(*one)])
+        f[self.at(*at)] = (first + f[self.at(*other)] + self.near(*at)) / 3
         return f
 
     def tuples(self):
@@ -319,5 +387,6 @@ STAGES = [
     getattr(RandomPipeline, name)
     for name in ["pointwise", "reduction", "scan", "scatter"] * 2
     + ["stencil", "boundary", "interpolate", "reduction", "statistic", "splat", "in_place"]
-    + ["sweep", "tuples", "argmax", "weighted", "bank", "offsets"]
+    + ["sweep", "tuples", "argmax", "weighted", "bank", "offsets", "pool", "resample", "warp"]
 ]
+NONLINEAR = [RandomPipeline.tuples, RandomPipeline.weighted]

@@ -215,6 +215,16 @@ def test_a_hash_of_positions_wraps_in_the_output_and_in_the_gradient():
     np.testing.assert_array_equal(pullback(np.ones_like(image))[0].ravel(), counts)
 
 
+def test_arithmetic_on_a_count_from_pixels_is_checked_for_each_item_of_a_batch():
+    c, a, f = hl.Var("c"), hl.ImageParam(hl.Float(32), 3, "a"), hl.Func("scaled")
+    f[x, y, c] = hl.f32(hl.i32(a[0, 0, 0]) * 1000 + x)
+    op, images = phg.operator(f, inputs=[a], channel_axis=-1, images=["a"]), np.ones((2, 5, 6, 3))
+    np.testing.assert_array_equal(op(images)[1, 0, :, 0], 1000 + np.arange(6))
+    images[1] = 3e6
+    with pytest.raises(ValueError, match="int32 arithmetic in 'scaled' overflows"):
+        op(images)
+
+
 def test_an_index_that_a_parameter_makes_overflow_is_refused():
     a, step, f = hl.ImageParam(hl.Float(32), 1, "a"), hl.Param(hl.Int(32), "step"), hl.Func("far")
     f[x] = a[(x * step + 1) % a.width()]

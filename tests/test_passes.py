@@ -130,7 +130,7 @@ def test_power_and_logarithm_match_numpy_at_zero_and_for_negative_bases():
 
 
 def test_a_linear_operators_pullback_needs_no_copy_of_its_image(monkeypatch):
-    image, cotangent = rng.random((2, 30, 40, 3), np.float32)
+    image, cotangent = rng.random((2, 600, 400, 3), np.float32)
     [expected] = phg.vjp(filters.box_filter, image)[1](cotangent)
     monkeypatch.setattr("pyhalgrad.runtime.buffers.copied", None)
     for f in (filters.box_filter, lambda image: filters.box_filter(image)):

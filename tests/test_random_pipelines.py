@@ -1,6 +1,7 @@
 """Random pipelines: scheduled against unscheduled, gather against scatter, adjoints, differences.
 
-Any range of seeds: python tests/test_random_pipelines.py FIRST LAST [--checks NAME...]
+random_use.py runs them as users do. Any range of seeds:
+ python tests/test_random_pipelines.py FIRST LAST [--checks NAME...]
 """
 
 import argparse
@@ -15,6 +16,7 @@ import numpy as np
 import pytest
 from interpreter import interpreted
 from random_pipelines import RandomPipeline
+from random_use import check_used, operator_of
 
 import pyhalgrad as phg
 from pyhalgrad.ad import transpose
@@ -29,11 +31,6 @@ SIDES = [1, 1, 2, 3, 4, 5, 6, 7]
 pytestmark = pytest.mark.filterwarnings("ignore::pyhalgrad.ZeroGradientWarning")
 
 
-def operator_of(pipeline):
-    axis = -1 if pipeline.channels else None
-    return phg.operator(pipeline.output, inputs=pipeline.inputs, channel_axis=axis)
-
-
 def as_written(pipeline):
     """Every update stays the serial loop that Halide defines it to be."""
     with mock.patch("pyhalgrad.tracing.templates.classify_updates", Transformer):
@@ -43,10 +40,10 @@ def as_written(pipeline):
 def in_halide(pipeline):
     kernel = pipeline.output.compile_to_callable(pipeline.inputs)
 
-    def run(a, b, guide, taps, gain, count):
+    def run(a, b, guide, taps, gain, *fixed):
         a, b = (np.moveaxis(v, 2, 0).copy() if v.ndim == 3 else v for v in (a, b))
         output = np.empty_like(a)
-        kernel(a, b, guide, taps, float(gain), count, output)
+        kernel(a, b, guide, taps, float(gain), *fixed, output)
         return np.moveaxis(output, 0, 2) if output.ndim == 3 else output
 
     return run
@@ -86,39 +83,39 @@ def assert_slopes(what, f, point, tangents, values, pushed, tolerance):
 
 
 def problem(pipeline, height, width):
-    point, count = pipeline.arguments(height, width, seed=height * width + pipeline.small() + 3)
+    point, fixed = pipeline.arguments(height, width, seed=height * width + pipeline.small() + 3)
     rng = np.random.default_rng(1)
     tangents = [rng.uniform(-1, 1, np.shape(x)) for x in point]
-    return point, count, tangents, rng.uniform(-1, 1, point[0].shape)
+    return point, fixed, tangents, rng.uniform(-1, 1, point[0].shape)
 
 
-def derivatives(operator, count, point, tangents, cotangent):
+def derivatives(operator, fixed, point, tangents, cotangent):
     """The value, its tangent and the gradients, as one program."""
 
     @phg.jit
-    def fused(point, tangents, cotangent, count):
+    def fused(point, tangents, cotangent, fixed):
         def f(*values):
-            return operator(*values, count)
+            return operator(*values, *fixed)
 
         return *phg.jvp(f, point, tangents), phg.vjp(f, *point)[1](cotangent)
 
-    return fused(tuple(point), tuple(tangents), cotangent, count)
+    return fused(tuple(point), tuple(tangents), cotangent, fixed)
 
 
 def check_interpreted(seed):
     pipeline = RandomPipeline(seed)
     operator = operator_of(pipeline)
-    point, count, tangents, cotangent = problem(pipeline, *(pipeline.pick(*SIDES) for _ in "yx"))
+    point, fixed, tangents, cotangent = problem(pipeline, *(pipeline.pick(*SIDES) for _ in "yx"))
 
     def gradients(*values):
-        return phg.vjp(lambda *x: operator(*x, count), *values)[1](cotangent)
+        return phg.vjp(lambda *x: operator(*x, *fixed), *values)[1](cotangent)
 
     with interpreted():
-        value, pushed, pulled = derivatives(operator, count, point, tangents, cotangent)
+        value, pushed, pulled = derivatives(operator, fixed, point, tangents, cotangent)
         plain = as_written(pipeline)
-        assert_close("the value", [value], [plain(*point, count)], 1e-10)
+        assert_close("the value", [value], [plain(*point, *fixed)], 1e-10)
         assert_slopes(
-            "the tangent", lambda *x: [plain(*x, count)], point, tangents, [value], [pushed], 0
+            "the tangent", lambda *x: [plain(*x, *fixed)], point, tangents, [value], [pushed], 0
         )
         assert_adjoint("first order", tangents, [pushed], [cotangent], pulled, 1e-10)
     scattering = functools.partial(transpose.vjp, solve=False)
@@ -142,24 +139,25 @@ def check_interpreted(seed):
 def check_compiled(seed):
     """One kernel for every size: Halide's own JIT has the value, and the interpreter the rest."""
     exact, bits = RandomPipeline(seed), (64, 32, 32)[seed % 3]
-    operator, reference = operator_of(RandomPipeline(seed, bits)), in_halide(exact)
+    operator = operator_of(RandomPipeline(seed, bits))
+    reference = operator_of(exact) if exact.wraps else in_halide(exact)
     tolerance, real = (1e-9, np.float64) if bits == 64 else (2e-4, np.float32)
     for height, width in [(1, 1), (exact.pick(*SIDES), exact.pick(9, 17, 33)), (70, 300)]:
-        point, count, tangents, cotangent = problem(exact, height, width)
+        point, fixed, tangents, cotangent = problem(exact, height, width)
         given = [real(x) for x in point], [real(d) for d in tangents], real(cotangent)
         with mock.patch.object(backend, "CHECKED", seed % 4 > 0):
-            value, pushed, pulled = derivatives(operator, count, *given)
-        wanted = reference(*point, count)
+            value, pushed, pulled = derivatives(operator, fixed, *given)
+        wanted = reference(*point, *fixed)
         assert_close(f"at {height}x{width} the value", [value], [wanted], tolerance)
         assert_adjoint(f"at {height}x{width}", tangents, [pushed], [cotangent], pulled, tolerance)
         if bits == 64:
-            f = functools.partial(lambda n, *x: [reference(*x, n)], count)
+            f = functools.partial(lambda fixed, *x: [reference(*x, *fixed)], fixed)
             assert_slopes(
                 f"at {height}x{width} the tangent", f, point, tangents, [wanted], [pushed], 0
             )
         if width < 100:
             with interpreted():
-                _, tangent, gradients = derivatives(operator, count, *given)
+                _, tangent, gradients = derivatives(operator, fixed, *given)
             assert_close(
                 f"at {height}x{width} derivative",
                 [pushed, *pulled],
@@ -171,10 +169,10 @@ def check_compiled(seed):
 def check_planned(seed):
     """The scheduler finds a plan. It costs a tenth of what compiling does."""
     pipeline = RandomPipeline(seed, 32)
-    point, count, _, cotangent = problem(pipeline, 5, 5)
+    point, fixed, _, cotangent = problem(pipeline, 5, 5)
     operator = operator_of(pipeline)
     with recording() as programs:
-        phg.vjp(lambda *x: operator(*x, count), *map(np.float32, point))[1](cotangent)
+        phg.vjp(lambda *x: operator(*x, *fixed), *map(np.float32, point))[1](cotangent)
     assert plan_for(programs[0], host_targets()[0])[0].steps
 
 
@@ -193,7 +191,17 @@ def test_scheduled_code_agrees_with_unscheduled(seed):
     check_compiled(seed)
 
 
-CHECKS = {"interpreted": check_interpreted, "planned": check_planned, "compiled": check_compiled}
+@pytest.mark.parametrize("seed", range(12))
+def test_what_users_run_agrees_with_unscheduled_code_and_with_its_adjoint(seed):
+    check_used(seed)
+
+
+CHECKS = {
+    "interpreted": check_interpreted,
+    "planned": check_planned,
+    "compiled": check_compiled,
+    "used": check_used,
+}
 
 
 def main():
@@ -206,15 +214,14 @@ def main():
     failures = 0
     for seed in range(args.first, args.last + 1):
         for check in map(CHECKS.get, args.checks):
-            start, outcome = time.process_time(), "ok"
+            start, outcome = time.perf_counter(), "ok"
             try:
                 check(seed)
             except (Exception, hl.HalideError) as error:
                 where = traceback.extract_tb(error.__traceback__)[-1]
                 outcome = f"FAILED in {where.name}:{where.lineno} {error!r:.300}"
-                outcome += f" {[stage.__name__ for stage in RandomPipeline(seed).stages]}"
                 failures += 1
-            print(seed, check.__name__, f"{time.process_time() - start:.2f} s", outcome, flush=True)
+            print(seed, check.__name__, f"{time.perf_counter() - start:.2f} s", outcome, flush=True)
     raise SystemExit(bool(failures))
 
 

@@ -27,11 +27,13 @@ def hostile_calls(height, width, rng=RNG):
         return np.where(rng.random(shape) < 0.3, values, rng.random(shape)).astype(np.float32)
 
     image, grid = spoiled(height, width, 3), spoiled(12, 4, 3, 5)
+    # Two of the filters refuse finite values that are far apart.
+    near = np.where(np.isfinite(image), image.clip(-20, 20), image)
     return {
         "warp": (image, spoiled(height, width, 2)),
-        "bilateral_grid": (image, 0.1),
+        "bilateral_grid": (near, 0.1),
         "bilateral_slice": (image, spoiled(height, width), grid),
-        "local_laplacian": (image, 1.0, 1.0),
+        "local_laplacian": (near, 1.0, 1.0),
     }
 
 
@@ -78,6 +80,7 @@ def test_exhausted_memory_is_a_memory_error_and_the_process_goes_on():
         import resource
 
         image = np.ones((2000, 2000, 3), np.float32)
+        image[-1] = 0  # The grid is as deep as the image's range.
         phg.vjp(phg.filters.bilateral_grid, image[:300], 0.1)[1](image[:300])
         used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
         failures, hard = 0, resource.getrlimit(resource.RLIMIT_AS)[1]

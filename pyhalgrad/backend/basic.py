@@ -57,6 +57,16 @@ def _negate(a: hl.Expr) -> hl.Expr:
     return a * -1 if a.type().is_float() else _wrapping(operator.sub)(hl.cast(a.type(), 0), a)
 
 
+def absolute(a: hl.Expr) -> hl.Expr:
+    """Halide's keeps the sign of a float64 zero."""
+    if not a.type().is_float():
+        size = a if a.type().is_uint() else hl.abs(a)
+        return hl.i32(size) if a.type() == hl.Int(32) else _as(a.type(), size)
+    word = Type("u", a.type().bits())
+    bits = hl.reinterpret(halide_type(word), a) & constant(word.limits[1] // 2, word)
+    return hl.reinterpret(a.type(), bits)
+
+
 def _at_most(a: hl.Expr, b: hl.Expr) -> hl.Expr:
     """On x86, Halide's is `not a > b`, which is true of NaN."""
     return (a < b) | (a == b) if a.type().is_float() else a <= b
@@ -116,7 +126,7 @@ FUNCTIONS: dict[Op, Callable[..., hl.Expr]] = {
     Op.MOD: _remainder,
     Op.MIN: _extreme(Op.MIN),
     Op.MAX: _extreme(Op.MAX),
-    Op.ABS: lambda a: a if a.type().is_uint() else hl.cast(a.type(), hl.abs(a)),
+    Op.ABS: absolute,
     Op.LT: operator.lt,
     Op.LE: _at_most,
     Op.EQ: operator.eq,

@@ -19,7 +19,7 @@ RELEASE_TAPE = 2  # the phase that frees what phase 0 kept
 _TEMPLATES = {
     Op.ADD: "{0} + {1}", Op.SUB: "{0} - {1}", Op.MUL: "{0} * {1}", Op.NEG: "-{0}",
     Op.LT: "{0} < {1}", Op.LE: "{0} <= {1}", Op.EQ: "{0} == {1}", Op.OPAQUE: "{0}",
-    Op.WRAP: "(int32_t){0}", Op.ROUNDED: "{0}",
+    Op.WRAP: "(int32_t){0}", Op.ROUNDED: "{0}", Op.WIDEN: "{0}",
     Op.AND: "{0} & {1}", Op.OR: "{0} | {1}", Op.XOR: "{0} ^ {1}", Op.NOT: "~{0}",
     Op.DIV: "phg_div({0}, {1})", Op.MOD: "phg_mod({0}, {1})", Op.ABS: "{0} < 0 ? -{0} : {0}",
     Op.MIN: "{0} < {1} || {0} != {0} ? {0} : {1}", Op.MAX: "{1} < {0} || {0} != {0} ? {0} : {1}",

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.polynomial.polynomial import polyfit
 
 from ..ir.types import F32, F64, Op, Type
-from .basic import is_finite, is_nan, limited, rounded
+from .basic import absolute, is_finite, is_nan, limited, rounded
 from .constants import constant
 
 Function = Callable[..., hl.Expr]
@@ -135,7 +135,7 @@ def _wide_exp2(x: hl.Expr) -> hl.Expr:
 
 def _with_sign_of(x: hl.Expr, size: hl.Expr) -> hl.Expr:
     word = hl.UInt(x.type().bits())
-    sign = hl.reinterpret(word, x) ^ hl.reinterpret(word, hl.abs(x))
+    sign = hl.reinterpret(word, x) ^ hl.reinterpret(word, absolute(x))
     return hl.reinterpret(x.type(), hl.reinterpret(word, size) | sign)
 
 

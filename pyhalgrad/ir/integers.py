@@ -9,15 +9,16 @@ Bounds analysis and the simplifier need exact integers, and indices are nearly a
 from collections.abc import Iterator, Mapping
 
 from .bounds import Intervals, ranges_of
-from .expr import MAX_RANK, MEMORY, TRUE, VARYING, Expr, Form, const, rvar, var
+from .expr import MAX_RANK, MEMORY, TRUE, VARYING, Expr, const, rvar, var
 from .func import Box, Func
 from .nominal import nominal
 from .program import Requirement
 from .simplify import all_of, apply, cast, eq, from_form, may_overflow
 from .types import I32, I64, U32, Op
-from .walk import Transformer, is_steered, nodes
+from .walk import Transformer, is_steered, nodes, postorder
 
 _ORDINARY = const(-(1 << 15)), const(1 << 15)  # positions
+_EXACT = {Op.ADD, Op.MUL, Op.DIV, Op.MIN, Op.MAX, Op.ABS, Op.SELECT}
 _LOWEST, _HIGHEST = map(int, I32.limits)
 
 
@@ -59,8 +60,22 @@ def overflow_requirements(boxes: Mapping[Func, Box]) -> Iterator[Requirement]:
 
 
 def _at_most(a: Expr, b: Expr) -> Expr:
-    """For the driver, which has 64 bits. As int32, the simplifier would take it for granted."""
-    return cast(I64, apply(Op.OPAQUE, a)) <= cast(I64, apply(Op.OPAQUE, b))
+    """In 64 bits. As int32, the simplifier would take it for granted."""
+    is_sure = not any(e.type == I32 and may_overflow(e) for e in nodes([a, b]))
+    return TRUE if is_sure else _in_64_bits(a) <= _in_64_bits(b)
+
+
+def _in_64_bits(root: Expr) -> Expr:
+    """Exact int32 arithmetic, in a type that has room for it in a kernel too."""
+    wide: dict[Expr, Expr] = {}
+    for e in postorder([root], lambda e: e.args if e.op in _EXACT and e.type == I32 else ()):
+        if e.type != I32:
+            wide[e] = e
+        else:
+            wide[e] = (
+                apply(e.op, *map(wide.__getitem__, e.args)) if e.op in _EXACT else cast(I64, e)
+            )
+    return wide[root]
 
 
 def _results(f: Func) -> list[Expr]:
@@ -97,7 +112,7 @@ def widen_comparisons() -> Transformer:
         for a, b in (left - constant, right), (left, right + constant):
             if all(not may_overflow(side) or _is_tame(side) for side in (a, b)):
                 return (eq if e.op is Op.EQ else Expr.__le__)(_in_order(a), _in_order(b))
-        return apply(e.op, const(0, I64), _in_64_bits(gap.form))
+        return apply(e.op, const(0, I64), _in_64_bits(gap))
 
     return Transformer(on_expr=on_expr)
 
@@ -105,7 +120,3 @@ def widen_comparisons() -> Transformer:
 def _in_order(e: Expr) -> Expr:
     """A uint32 that compares as the int32 `e` does. LLVM sees through it."""
     return apply(Op.XOR, cast(U32, e), const(1 << 31, U32))
-
-
-def _in_64_bits(form: Form) -> Expr:
-    return sum((cast(I64, atom) * n for atom, n in form[0].items()), const(form[1], I64))

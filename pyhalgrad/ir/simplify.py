@@ -68,8 +68,6 @@ def _integer(op: Op, a: Expr, b: Expr) -> Expr | None:
         return from_form(combine(a.form, b.form, 1 if op is Op.ADD else -1))
     if op is Op.NEG:
         return a * -1
-    if op is Op.OPAQUE and a.op is Op.CONST:
-        return a
     if op is Op.WRAP:
         return None if may_overflow(a) else a
     if op is Op.MUL and (a.op is Op.CONST or b.op is Op.CONST):
