@@ -17,7 +17,7 @@ class RandomPipeline:
     `is_linear`, the output is linear in the two images.
     """
 
-    def __init__(self, seed, bits=64, is_linear=False):
+    def __init__(self, seed, bits=64, is_linear=False, lengths=(1, 2, 2, 3, 3, 4)):
         self.rng, self.type, self.is_linear = random.Random(seed), hl.Float(bits), is_linear
         self.channels = self.pick(0, 0, 0, 0, 0, 0, 1, 2, 3, 3, 4, 5, 6)
         self.wraps = False  # Stock Halide leaves the overflow of an int32 undefined.
@@ -32,7 +32,7 @@ class RandomPipeline:
         self.guide = hl.BoundaryConditions.repeat_edge(guide)
         self.funcs = [self.bounded(b), self.bounded(a)]
         kinds = [stage for stage in STAGES if not (is_linear and stage in NONLINEAR)]
-        self.stages = [self.pick(*kinds) for _ in range(self.pick(1, 2, 2, 3, 3, 4))]
+        self.stages = [self.pick(*kinds) for _ in range(self.pick(*lengths))]
         for stage in self.stages:
             self.funcs.append(stage(self))
         value = self.funcs[-1][self.at(x, y)]

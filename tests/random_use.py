@@ -27,15 +27,22 @@ def operator_of(pipeline):
     return phg.operator(pipeline.output, inputs=pipeline.inputs, channel_axis=axis, images=images)
 
 
-def through_numpy(f, point, cotangent):
-    output, pullback = phg.vjp(f, *point)
-    return [output, *pullback(cotangent)]
+def through_numpy(f, point, cotangent, moving):
+    """The output, and a gradient for each of `point`. Those that are not `moving` get zeros."""
+
+    def partial(*values):
+        given = dict(zip(moving, values, strict=True))
+        return f(*(given.get(i, x) for i, x in enumerate(point)))
+
+    output, pullback = phg.vjp(partial, *(point[i] for i in moving))
+    found = dict(zip(moving, pullback(cotangent), strict=True))
+    return [output, *(found.get(i, np.zeros_like(x)) for i, x in enumerate(point))]
 
 
-def through_torch(f, point, cotangent):
+def through_torch(f, point, cotangent, moving):
     import torch
 
-    tensors = [torch.tensor(x, requires_grad=True) for x in point]
+    tensors = [torch.tensor(x, requires_grad=i in moving) for i, x in enumerate(point)]
     output = f(*tensors)
     output.backward(torch.tensor(cotangent))
     gradients = [torch.zeros_like(x) if x.grad is None else x.grad for x in tensors]
@@ -59,18 +66,21 @@ def small_tiles():
 class Use:
     def __init__(self, seed):
         rng = random.Random(f"use {seed}")
-        self.pipeline = RandomPipeline(seed, 32, is_linear=rng.random() < 0.35)
+        self.pipeline = RandomPipeline(seed, 32, rng.random() < 0.35, lengths=(1, 1, 2, 2, 2, 3))
+        self.moving = [0, *(i for i in range(1, 5) if rng.random() < 0.35)]  # given a gradient
         self.operator = operator_of(self.pipeline)
         self.items = rng.choice([0, 0, 2, 3]) if self.pipeline.channels else 0
-        self.run = rng.choice([through_numpy] * 4 + [through_torch])
+        self.interface = rng.choice([through_numpy] * 4 + [through_torch])
         self.has_small_tiles, self.is_checked = rng.random() < 0.5, rng.random() < 0.25
         self.sizes = [(1, 1), (rng.randint(2, 7), rng.choice([3, 9, 17, 33])), (11, 70)]
 
     def __str__(self):
         stages = [stage.__name__ for stage in self.pipeline.stages]
-        return (
-            f"{stages}, {self.pipeline.channels} channels, {self.items} items, {self.run.__name__}"
-        )
+        shape = f"{self.pipeline.channels} channels, {self.items} items"
+        return f"{stages}, {shape}, {self.interface.__name__}"
+
+    def run(self, f, point, cotangent):
+        return self.interface(f, point, cotangent, self.moving)
 
     def problem(self, size, draw):
         point, fixed = self.pipeline.arguments(*size, seed=draw)
@@ -84,9 +94,9 @@ class Use:
         """A batch is the sum of its items' gradients, in what they share."""
         with interpreted():
             if not self.items:
-                return through_numpy(f, point, cotangent)
+                return through_numpy(f, point, cotangent, self.moving)
             items = [
-                through_numpy(f, [a, b, *point[2:]], ct)
+                through_numpy(f, [a, b, *point[2:]], ct, self.moving)
                 for a, b, ct in zip(*point[:2], cotangent, strict=True)
             ]
         found = list(map(np.stack, zip(*items, strict=True)))
@@ -120,6 +130,7 @@ class Use:
     def check_adjoint(self, size):
         """For a linear operator this has no kinks, and needs no reference."""
         f, point, cotangent = self.problem(size, 0)
+        point[1] *= 1 in self.moving
         output, *gradients = map(np.float64, self.run(f, point, cotangent))
         terms = [output * cotangent, *(-g * x for g, x in zip(gradients[:2], point, strict=False))]
         gap, scale = sum(map(np.sum, terms)), np.sqrt(sum(np.sum(t * t) for t in terms))

@@ -174,13 +174,6 @@ class _Writer:
         phases = [self.phase(phase) for phase in (0, 1)]
         kept = sum(buffer.is_kept for buffer in plan.buffers)
         count = len(plan.buffers)
-        prelude = [
-            f"  uint64_t computed[{len(plan.computed)}];",
-            "  phg_call first = *call;",
-            "  first.phase = 0;",
-            f"  status = {self.name}_prelude(&first, computed);",
-            "  if (status) { first.phase = call->phase; *call = first; return status; }",
-        ]
         return [
             *before,
             f"typedef struct {{ phg_buffer b[{count + 1}]; {' '.join(self.fields)} }} {frame};",
@@ -191,7 +184,7 @@ class _Writer:
             f"    for (int i = 0; i < {kept}; i++) phg_forget(call, call->tape[i]);",
             "    return 0;",
             "  }",
-            *(prelude if plan.prelude else []),
+            *(self.prelude(kept) if plan.prelude else []),
             f"  {frame} *f = phg_take(sizeof *f);",
             "  if (!f) return PHG_NO_MEMORY;",
             f"  for (int i = 0; i < {count}; i++) f->b[i].block = NULL;",
@@ -208,6 +201,19 @@ class _Writer:
             "  return status;",
             "}",
         ]
+
+    def prelude(self, kept: int) -> list[str]:
+        """A pullback finds the prelude's results on the tape, after the `kept` buffers."""
+        lines = [
+            f"  uint64_t computed[{len(self.plan.computed)}];",
+            f"  if (!call->phase && (status = {self.name}_prelude(call, computed))) return status;",
+        ]
+        if self.plan.has_pullback:
+            lines.append(
+                f"  if (call->phase) memcpy(computed, call->tape + {kept}, sizeof computed);"
+            )
+            lines.append(f"  else memcpy(call->tape + {kept}, computed, sizeof computed);")
+        return lines
 
     def phase(self, phase: int) -> list[str]:
         steps = [(i, step) for i, step in enumerate(self.plan.steps) if step.phase == phase]

@@ -58,7 +58,7 @@ def write_sources(folder: Path, symbol: str, planner: Planner, target: Target) -
 
     plan, info = planner(target)
     info["requirements"] = [requirement.parts for requirement in all_requirements(plan)]
-    info["tape"] = sum(buffer.is_kept for buffer in plan.buffers)
+    info["tape"] = plan.tape
     symbols = {step.code: kernel_symbol(step.code, target) for step in all_steps(plan)}
     objects = {folder / f"{name}.o": code for code, name in symbols.items()}
     missing = {path: code for path, code in objects.items() if not disk.fetch(path)}

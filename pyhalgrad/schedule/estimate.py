@@ -22,7 +22,7 @@ from .split import SHORT
 from .stages import Kernel, Result, Span, Stage, points
 
 # Halide's compile time grows faster than linearly, so neither stages nor kernels may grow large.
-STAGE_SIZE, KERNEL_SIZE, KERNEL_STAGES = 700, 2200, 48
+STAGE_SIZE, KERNEL_SIZE, KERNEL_STAGES = 700, 3000, 64
 # Halide works on each of a stage's Funcs alone, so it repeats a chain that is inlined in them all.
 _SHARED_CHAIN, _SHARING = 12, 8
 _WINDOW = 16  # a Func with more values than this for each pixel is stored only for a large gain

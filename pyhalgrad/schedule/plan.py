@@ -104,3 +104,13 @@ class Plan:
     # Scalars that sizes depend on and that kernels must compute first: this plan's outputs.
     prelude: Plan | None = None
     computed: list[Type] = field(default_factory=list)
+
+    @property
+    def has_pullback(self) -> bool:
+        return any(step.phase for step in self.steps)
+
+    @property
+    def tape(self) -> int:
+        """How many words phase 0 leaves for phase 1: its kept buffers, and the computed scalars."""
+        kept = sum(buffer.is_kept for buffer in self.buffers)
+        return kept + len(self.computed) if self.has_pullback else 0
