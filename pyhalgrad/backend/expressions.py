@@ -34,6 +34,8 @@ FUNCTIONS: dict[Op, Callable[..., hl.Expr]] = {
     **maths.ANY_FLOAT,
 }
 _IN_FLOAT32 = maths.IN_VECTORS | trigonometry.IN_VECTORS
+# CUDA's powers are not exact, and its inverse hyperbolic functions miss some NaNs.
+_NEVER_NATIVE = {Op.ERF, Op.POW, Op.ACOSH, Op.ATANH}
 
 
 class Translator:
@@ -105,7 +107,7 @@ class Translator:
             args[2] = hl.likely(args[2])
         if e.op in LIBRARY - ROUNDINGS and e.type.bits <= 32:
             # A GPU has a maths library of its own.
-            is_native = self.on_gpu and e.op in IN_HALIDE - {Op.ERF}
+            is_native = self.on_gpu and e.op in IN_HALIDE - _NEVER_NATIVE
             function = (FUNCTIONS if is_native or e.op not in _IN_FLOAT32 else _IN_FLOAT32)[e.op]
             return hl.cast(halide_type(e.type), function(*map(hl.f32, args)))
         return FUNCTIONS[e.op](*args)

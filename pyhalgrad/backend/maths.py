@@ -13,7 +13,7 @@ import numpy as np
 from numpy.polynomial.polynomial import polyfit
 
 from ..ir.types import F32, F64, Op, Type
-from .basic import absolute, is_finite, is_nan, limited, rounded
+from .basic import absolute, is_finite, limited, rounded
 from .constants import constant
 
 Function = Callable[..., hl.Expr]
@@ -140,23 +140,39 @@ def _with_sign_of(x: hl.Expr, size: hl.Expr) -> hl.Expr:
 
 
 def power(x: hl.Expr, y: hl.Expr) -> hl.Expr:
-    size = hl.select(
-        (hl.abs(x) == 1) & ~is_nan(y), 1.0, _wide_exp2(hl.f64(y) * _wide_log2(hl.abs(x)))
-    )
-    is_whole = hl.floor(y) == y
-    is_odd = is_whole & ~(hl.floor(y * 0.5) == y * 0.5)
-    is_complex = (x < 0) & is_finite(x) & ~is_whole
+    size = _wide_exp2(hl.f64(y) * _wide_log2(hl.abs(x)))
+    size = hl.select((hl.abs(x) == 1) & (y == y), 1.0, size)
+    is_odd = hl.abs(y - 2 * hl.round(y * 0.5)) == 1
+    is_complex = (x < 0) & is_finite(x) & hl.logical_not(hl.floor(y) == y)
     value = hl.select(is_complex, constant(math.nan, F32), is_odd, _with_sign_of(x, size), size)
     return hl.select((y == 0) | (x == 1), 1.0, value)
 
 
-def _logarithm(base: int, lowest: int, highest: int) -> Function:
+def _times_two_to(value: hl.Expr, whole: hl.Expr) -> hl.Expr:
+    """In float64, and in two steps, so that the exponent may be up to twice the largest."""
+    n = hl.i32(hl.select(whole > -2000, whole, hl.f64(-2000)))
+    for part in n // 2, n - n // 2:
+        value *= hl.reinterpret(hl.Float(64), hl.u64(part + 1023) << 52)
+    return rounded(value)
+
+
+def _exp2_in_float64(x: hl.Expr) -> hl.Expr:
+    x = _between(x, -1100, 1100)
+    return _times_two_to(hl.pow(hl.f64(2), x - hl.round(x)), hl.round(x))
+
+
+def _over_ten_to(value: hl.Expr, whole: hl.Expr) -> hl.Expr:
+    size = hl.pow(hl.f64(10), whole)
+    return value / hl.select(whole < 0, size, hl.round(size))  # CUDA's pow is not exact.
+
+
+def _logarithm(base: int, lowest: int, highest: int, divide: Function) -> Function:
     """In float64: the nearest whole exponent, and then the logarithm of what it leaves."""
 
     def apply(x: hl.Expr) -> hl.Expr:
         scale = constant(1 / math.log(base), F64)
         whole = _between(hl.round(hl.log(x) * scale), lowest, highest)
-        return hl.log(x / hl.pow(hl.f64(base), whole)) * scale + whole
+        return hl.log(divide(x, whole)) * scale + whole
 
     return apply
 
@@ -168,7 +184,7 @@ def _cbrt(x: hl.Expr) -> hl.Expr:
     root = rough - (rough - size / (rough * rough)) / 3
     whole = hl.round(root)
     root = hl.select(whole * whole * whole == size, whole, root)
-    return hl.select((x == 0) | ~is_finite(x), x, _with_sign_of(x, root))
+    return hl.select((size > 0) & is_finite(x), _with_sign_of(x, root), x)
 
 
 def expm1(x: hl.Expr) -> hl.Expr:
@@ -216,9 +232,12 @@ def _erf(x: hl.Expr) -> hl.Expr:
 
 # For float64, and for float32 where the next table has no entry.
 ANY_FLOAT: dict[Op, Function] = {
-    Op.EXP2: lambda x: hl.pow(hl.f64(2), x),
-    Op.LOG2: _logarithm(2, -1074, 1023),
-    Op.LOG10: _logarithm(10, -307, 308),
+    Op.EXP2: _exp2_in_float64,
+    Op.LOG2: _logarithm(2, -1074, 1023, lambda x, whole: _times_two_to(x, whole * -1)),
+    Op.LOG10: _logarithm(10, -307, 308, _over_ten_to),
+    Op.ACOSH: lambda x: hl.select(
+        x < 1, _number(math.nan, x), hl.acosh(x)
+    ),  # CUDA's gives numbers.
     Op.CBRT: _cbrt,
     Op.ERF: _erf,
     Op.EXPM1: expm1,
