@@ -70,10 +70,24 @@ def test_values_outside_the_unit_range_match_float64(name):
 )
 def test_both_ends_of_a_parameters_range_match_float64(name, key):
     arguments, limits = CASES[name].arguments(7, 9), declared(name, declare.Scalar)[key]
-    # The oracle takes a bilateral filter's 40,401 taps one by one.
-    options = {"radius": 5} if "bilateral_filter" in name else CASES[name].options
+    # A radius that followed the largest sigma would take the oracle minutes.
+    options = {"radius": 5} if "radius" in declared(name, declare.Count) else CASES[name].options
     for end in (limits.low or 1e-6, limits.high):
         assert_right(name, {**arguments, key: end}, options, f"{key}={end}")
+
+
+@pytest.mark.parametrize("name", ["box_filter", "guided_filter", "local_ncc", "non_local_means"])
+def test_a_window_far_larger_than_the_image_matches_float64(name):
+    assert_right(name, CASES[name].arguments(7, 9), {"radius": 12})
+
+
+@pytest.mark.parametrize("footprint", ["square", "disk"])
+def test_the_largest_footprint_gives_every_pixel_the_images_maximum(footprint):
+    image = CASES["dilate"].arguments(7, 9)["image"]
+    f = bound("dilate", {"radius": 1000, "footprint": footprint})
+    found = output_and_gradients(f, {"image": image}, np.ones_like(image))
+    assert (found["output"] == image.max((0, 1))).all()
+    np.testing.assert_allclose(found["image"], 63 * (image == found["output"]), rtol=1e-5)
 
 
 def test_a_bilateral_grid_follows_the_images_units_and_offset():
