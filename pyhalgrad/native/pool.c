@@ -138,6 +138,3 @@ static void after_fork(void) { pthread_mutex_unlock(&lock); }
 __attribute__((constructor(PHG_POOL_PRIORITY))) static void watch_forks(void) {
     pthread_atfork(before_fork, after_fork, after_fork);
 }
-
-void phg_enter(void) {}
-void phg_leave(void) {}

@@ -58,8 +58,6 @@ int phg_transfer(phg_call *, phg_buffer *, void *stand_in, int outward, phg_copy
 void *phg_take(size_t size);
 void phg_give_back(void *block);
 #define PHG_POOL_PRIORITY 200 /* of the pool's constructor */
-void phg_enter(void);
-void phg_leave(void);
 
 /* Under AddressSanitizer no block has spare bytes or is reused, so that every overrun is seen. */
 void __asan_init(void) __attribute__((weak));
