@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pyhalgrad.whole_files import replacing
+from pyhalgrad.files.whole_files import replacing
 
 
 def save_figure(figure: Any, path: Path) -> None:

@@ -15,7 +15,7 @@ from skimage import data
 
 import pyhalgrad as phg
 from pyhalgrad import filters
-from pyhalgrad.whole_files import replacing
+from pyhalgrad.files.whole_files import replacing
 
 START = {"alpha": 0.0, "beta": 1.0}  # These change nothing.
 

@@ -8,16 +8,17 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 # `frameworks` is loaded now: a child forked during a later import would wait on it for ever.
 from . import filters, frameworks  # noqa: F401
-from .checking import check_grads
-from .custom import custom_jvp, stop_gradient
+from .api.checking import check_grads
+from .api.custom import custom_jvp, stop_gradient
+from .api.explaining import explain
+from .api.operators import operator
+from .api.profiling import profile
+from .api.transforms import grad, hessian, hvp, jacobian, jit, jvp, value_and_grad, vjp
+from .api.tuning import tune
 from .errors import NotDifferentiableError, ZeroGradientWarning
-from .explaining import explain
+from .files.images import imread, imwrite
 from .fitting import Result, fit, least_squares
-from .images import imread, imwrite
-from .operators import operator
 from .runtime.threads import get_num_threads, set_num_threads
-from .transforms import grad, hessian, hvp, jacobian, jit, jvp, value_and_grad, vjp
-from .tuning import tune
 
 __all__ = [
     "NotDifferentiableError",
@@ -39,6 +40,7 @@ __all__ = [
     "jvp",
     "least_squares",
     "operator",
+    "profile",
     "set_num_threads",
     "stop_gradient",
     "tune",

@@ -4,7 +4,7 @@ import importlib
 import pkgutil
 
 from . import generators as _files  # type: ignore[attr-defined]
-from .operators import Operator
+from .api.operators import Operator
 from .runtime.forks import compiler_lock
 
 __all__ = sorted(

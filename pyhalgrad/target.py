@@ -5,12 +5,13 @@ import platform
 from dataclasses import dataclass, replace
 from functools import cache
 
+import halide as hl
 from numpy._core._multiarray_umath import __cpu_features__
 
 from . import _native  # type: ignore[attr-defined]
 
 # From the most capable down: Halide's features, NumPy's names for them, and float32 lanes.
-_X86_LEVELS = (
+X86_LEVELS = (
     ("-avx512_skylake-avx512-avx2-avx-f16c-fma-sse41", ("AVX512_SKX",), 16),
     ("-avx2-avx-f16c-fma-sse41", ("AVX2", "FMA3", "F16C"), 8),
     ("-sse41", ("SSE41",), 4),
@@ -37,16 +38,24 @@ def host_targets() -> tuple[Target, ...]:
         return (Target(f"arm-64-{system}", 4),)
     return tuple(
         Target(f"x86-64-{system}{features}", lanes)
-        for features, needs, lanes in _X86_LEVELS
+        for features, needs, lanes in X86_LEVELS
         if all(__cpu_features__[need] for need in needs)
     )
 
 
 @cache
 def named_target(name: str) -> Target:
-    from .backend.generators import resolve_target
-
-    return Target(*resolve_target(name))
+    try:
+        target = hl.Target(name)
+    except hl.HalideError as error:
+        raise ValueError(f"HL_JIT_TARGET={name!r} is not a Halide target") from error
+    features = str(target).split("-")
+    device = next((api for api in ("cuda", "opencl") if api in features), None)
+    if target.has_gpu_feature() and device is None:
+        raise ValueError(f"HL_JIT_TARGET={name!r}: the GPUs supported are cuda and opencl")
+    if device == "opencl":
+        target = target.with_feature(hl.TargetFeature.CLDoubles)
+    return Target(str(target), 8 if device else target.natural_vector_size(hl.Float(32)), device)
 
 
 def chosen_target() -> Target | None:

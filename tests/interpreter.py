@@ -202,6 +202,6 @@ def interpreted(scalars_forward=False):
     # An operator remembers its calls, which must not outlive the way that they were run.
     with (
         mock.patch.multiple(Call, __init__=bind, run=run),
-        mock.patch("pyhalgrad.operators.is_recording", lambda: True),
+        mock.patch("pyhalgrad.api.operators.is_recording", lambda: True),
     ):
         yield

@@ -13,7 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from pyhalgrad.backend.compile import c_compiler
+from pyhalgrad.codegen.toolchain import c_compiler
 from pyhalgrad.target import chosen_target, host_targets
 
 OPTIONS = {

@@ -13,8 +13,9 @@ from interpreter import interpreted
 from random_pipelines import RandomPipeline
 
 import pyhalgrad as phg
-from pyhalgrad.backend import compile as backend
-from pyhalgrad.schedule import folds, lower
+from pyhalgrad.codegen import toolchain as backend
+from pyhalgrad.passes import folds
+from pyhalgrad.schedule import lower
 
 TOLERANCE = 3e-5  # of an element, beside a typical one
 ADJOINT_TOLERANCE = 1e-5  # of an inner product, beside the root of its terms' squares

@@ -15,9 +15,10 @@ from pipelines import pointwise
 from processes import output_of, run, start
 
 import pyhalgrad as phg
-from pyhalgrad.backend.compile import CompileError
-from pyhalgrad.backend.generators import load_generators
-from pyhalgrad.runtime import cache, children, folders, programs
+from pyhalgrad.codegen import children
+from pyhalgrad.codegen.toolchain import CompileError
+from pyhalgrad.frontend.generators import load_generators
+from pyhalgrad.runtime import cache, folders, programs
 from pyhalgrad.target import host_targets
 from pyhalgrad.tracing.graph import executable_for
 

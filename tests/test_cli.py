@@ -14,7 +14,7 @@ from skimage import data
 import pyhalgrad as phg
 from pyhalgrad import filters
 from pyhalgrad.cli import main
-from pyhalgrad.images import read_stored
+from pyhalgrad.files.images import read_stored
 
 PARAMS_V1 = Path(__file__).parent / "data" / "params_v1.json"
 PHOTO = data.astronaut()[60:156, 160:288]

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from processes import run
 
-from pyhalgrad.backend.compile import c_compiler
+from pyhalgrad.codegen.toolchain import c_compiler
 
 SETUP = """
 import ctypes, os, sys, halide as hl, pytest
@@ -14,7 +14,7 @@ sys.path.insert(0, "tests")
 from test_gpu import REFERENCE, cropped
 from pyhalgrad.frameworks.addresses import CudaCall
 from pyhalgrad.frameworks.program import program_of
-from pyhalgrad.explaining import trace_graph
+from pyhalgrad.api.explaining import trace_graph
 
 driver = ctypes.CDLL(os.environ["MOCK_DRIVER"])
 state = lambda name: ctypes.c_int.in_dll(driver, name)

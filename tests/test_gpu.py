@@ -10,8 +10,8 @@ import pytest
 
 import pyhalgrad as phg
 from pyhalgrad import filters
-from pyhalgrad.backend.compile import compile_kernels, kernel_symbol
-from pyhalgrad.backend.driver import all_steps
+from pyhalgrad.codegen.driver import all_steps
+from pyhalgrad.codegen.toolchain import compile_kernels, kernel_symbol
 from pyhalgrad.runtime import cuda
 from pyhalgrad.tracing.graph import plan_for, recording
 

@@ -8,8 +8,8 @@ import pytest
 import tifffile
 from PIL import Image, ImageCms, ImageOps
 
-from pyhalgrad import images
-from pyhalgrad.images import image_files, imread, imwrite
+from pyhalgrad.files import images
+from pyhalgrad.files.images import image_files, imread, imwrite
 
 SHARED = Path(__file__).parents[2] / "shared" / "images"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="../shared/images is not here")

@@ -90,7 +90,7 @@ LAYOUTS = {
 def test_threads_memory_and_workers_follow_the_limits(name, tmp_path):
     *layout, wanted = LAYOUTS[name]
     code = """
-        from pyhalgrad.runtime.children import worker_count
+        from pyhalgrad.codegen.children import worker_count
         from pyhalgrad.target import memory_limit, memory_room
 
         print([phg.get_num_threads(), memory_limit(), memory_room(), worker_count()])

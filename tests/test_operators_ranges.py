@@ -26,7 +26,7 @@ UNITS = {"sigma_r": 1, "h": 1, "eps": 2}
 
 
 def declared(name, kind):
-    return {k: d for k, d in getattr(filters, name)._declared.items() if isinstance(d, kind)}
+    return {k: d for k, d in getattr(filters, name).declared.items() if isinstance(d, kind)}
 
 
 def in_range(name, label):

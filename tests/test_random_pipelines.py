@@ -20,7 +20,7 @@ from random_use import check_used, operator_of
 
 import pyhalgrad as phg
 from pyhalgrad.ad import transpose
-from pyhalgrad.backend import compile as backend
+from pyhalgrad.codegen import toolchain as backend
 from pyhalgrad.ir.walk import Transformer
 from pyhalgrad.target import host_targets
 from pyhalgrad.tracing.graph import plan_for, recording

@@ -148,7 +148,7 @@ def test_float32_atan2_has_every_quadrant_zero_and_infinity():
 def test_tuning_keeps_the_results_and_stores_its_winner(monkeypatch, tmp_path):
     monkeypatch.setenv("PYHALGRAD_CACHE_DIR", str(tmp_path))
     times = iter([1.0, 0.5, *[2.0] * 20])
-    monkeypatch.setattr("pyhalgrad.tuning._measure", lambda call: (call(), next(times))[1])
+    monkeypatch.setattr("pyhalgrad.api.tuning._measure", lambda call: (call(), next(times))[1])
     image = rng.random((300, 400), np.float32)
     f = phg.jit(lambda a: np.sqrt(a[1:] + a[:-1]))
     tiles = re.search(r"x (\d+) tiles", phg.explain(f, image))[1]

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pyhalgrad import whole_files
-from pyhalgrad.whole_files import replacing
+from pyhalgrad.files import whole_files
+from pyhalgrad.files.whole_files import replacing
 
 KILLED = """
 import os, pathlib, runpy, sys

@@ -15,7 +15,7 @@ import halide as hl
 import numpy as np
 
 from pyhalgrad import declare
-from pyhalgrad.backend.generators import declarations, is_generator
+from pyhalgrad.frontend.generators import declarations, is_generator
 
 from .problem import BATCH, PER_PIXEL, Problem
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from ..errors import NotDifferentiableError
 from ..ir.expr import MEMORY, Expr, const, variables
-from ..ir.func import PINNED, Func, Kind, Write, define, fold, make, state
+from ..ir.func import Func, Kind, Role, Write, define, fold, make, state
 from ..ir.simplify import apply, cast, eq, maximum, select, total
 from ..ir.types import Op
 from ..ir.walk import Transformer, outline, postorder, replace_state
@@ -52,7 +52,7 @@ class _Tangents:
                     self._map
                     if f.kind is Kind.MAP
                     else self._sum
-                    if f.attr is Op.ADD
+                    if f.op is Op.ADD
                     else self._extreme
                 )
                 tangent = rule(f)
@@ -125,12 +125,12 @@ class _Tangents:
         [(index, (value,))], [start] = f.writes, f.values
         d_start, d_value = self._of(f, [start, value])
         start, value = _pinned(f.name, start), _pinned(f.name, value)
-        best = fold(f.name, f.attr, f.domain, [Write(index, (value,))], start)
+        best = fold(f.name, f.fold_op, f.domain, [Write(index, (value,))], start)
 
         def among_ties(name: str, of_start: Expr, of_value: Expr) -> Expr:
             write = Write(index, (select(_ties(value, best[index]), of_value, 0),))
             found = fold(f"{f.name}_{name}", Op.ADD, f.domain, [write]).here
-            is_element = not start.equals(f.type.limits[f.attr is Op.MIN])
+            is_element = not start.equals(f.type.limits[f.op is Op.MIN])
             return found + select(_ties(start, best.here), of_start, 0) if is_element else found
 
         ties = among_ties("ties", const(1, f.type), const(1, f.type))
@@ -169,7 +169,7 @@ def _pinned(name: str, e: Expr) -> Expr:
         return e
     if e.op is Op.READ:
         source = e.func.read(variables(e.func.rank), e.attr[1])
-        return define(f"{e.func.name}_kept", e.func.rank, source, PINNED)[e.args]
+        return define(f"{e.func.name}_kept", e.func.rank, source, Role.PINNED)[e.args]
     if e.op is Op.SELECT and not e.args[0].mask & MEMORY:
         return select(e.args[0], _pinned(name, e.args[1]), _pinned(name, e.args[2]))
-    return outline(f"{name}_elements", e, PINNED)
+    return outline(f"{name}_elements", e, Role.PINNED)

@@ -6,7 +6,8 @@ from enum import IntEnum
 
 from ..ir.bounds import Interval, Intervals, as_clamp, demand, ranges_of
 from ..ir.expr import PURE_VARS, VARYING, Expr, const, free_variables, rvar, var, variables
-from ..ir.func import Box, Func, Kind, Range, Write, array, define, extent, make, state
+from ..ir.func import Blank, Box, Func, Kind, Range, Write, array, define, extent, make, state
+from ..ir.guards import arms
 from ..ir.indexing import is_affine, is_view
 from ..ir.prove import is_at_most
 from ..ir.simplify import all_of, clamp, select, within
@@ -33,7 +34,8 @@ def vjp(
 ) -> list[Func | None]:
     """The inputs' cotangents, given each output with its box and cotangent. None is zero."""
     seeds = {
-        f: array(f.name, f.type, [extent(ends) for ends in box], f.digest) for f, box in inputs
+        f: array(f.name, f.type, [extent(ends) for ends in box], Blank(f.digest))
+        for f, box in inputs
     }
     tangents = jvp([f for f, _, _ in outputs], seeds)
     linear = [(d, box, ct) for d, (_, box, ct) in zip(tangents, outputs, strict=True) if d]
@@ -64,7 +66,7 @@ class _Transposer:
                 continue
             if f.kind is Kind.SCAN:
                 self._scan(f, [seed and seed[0] for seed in seeds])
-            elif seeds[0] and (f.kind is Kind.MAP or f.attr is Op.ADD):
+            elif seeds[0] and (f.kind is Kind.MAP or f.op is Op.ADD):
                 self._map_or_sum(f, *seeds[0])
             else:
                 raise nonlinear(f.name)
@@ -73,7 +75,9 @@ class _Transposer:
     def _is_source(self, e: Expr) -> bool:
         return e.op is Op.SELF or (e.op is Op.READ and e.func in self.linear)
 
-    def _add(self, f: Func, box: Box, reads: dict[Expr, Cotangent]) -> None:
+    def _add(
+        self, f: Func, box: Box, reads: dict[Expr, Cotangent], is_cropped: bool = False
+    ) -> None:
         """Note the term of each of the reads that `f` makes inside `box`."""
         loops = loop_order(f)
         rename = substitution({v: rvar(i) for i, v in enumerate(loops)})
@@ -81,7 +85,9 @@ class _Transposer:
         for read, ct in reads.items():
             if ct.value.equals(0):
                 continue
-            read = _direct(rename(read), ranges)
+            read = rename(read)
+            if is_cropped or len(free_variables(read)) < len(ranges):
+                read = _direct(read, ranges)
             term = Term(ranges, read.args, rename(ct.scrubbed()))
             zeros = _Zeros.ANYWHERE if ct.everywhere else _Zeros(ct.gate is not None)
             self.terms[read.attr].append((term, zeros))
@@ -96,16 +102,18 @@ class _Transposer:
         return define(name, f.rank, accumulate(name, box, terms, self.solve)), found
 
     def _map_or_sum(self, f: Func, ct: Func, zeros: _Zeros) -> None:
-        writes = f.writes or [Write(variables(f.rank), f.values)]
-        seeds = [
-            (
-                values[0],
-                Cotangent(ct[index], ct[index] if zeros else None, zeros is _Zeros.ANYWHERE),
-            )
-            for index, values in writes
-        ]
-        reads = pull(f.name, seeds, self._is_source, VARYING if f.scatters else PURE_VARS)
-        self._add(f, self.boxes[f], reads)
+        def seed(index: tuple[Expr, ...]) -> Cotangent:
+            return Cotangent(ct[index], ct[index] if zeros else None, zeros is _Zeros.ANYWHERE)
+
+        box = self.boxes[f]
+        if f.kind is not Kind.MAP:
+            seeds = [(value, seed(index)) for index, (value,) in f.writes]
+            varying = VARYING if f.scatters else PURE_VARS
+            return self._add(f, box, pull(f.name, seeds, self._is_source, varying))
+        # A pad's or a concatenation's transpose is a crop for each of its arms.
+        for value, ranges in arms(f.values[0], ranges_of(box)):
+            reads = pull(f.name, [(value, seed(variables(f.rank)))], self._is_source, PURE_VARS)
+            self._add(f, tuple(ranges.values()), reads, is_cropped=value is not f.values[0])
 
     def _scan(self, f: Func, given: Sequence[Func | None]) -> None:
         """A scan's transpose runs backwards, adding to each step what the later ones owe it."""
@@ -130,8 +138,8 @@ class _Transposer:
 
 
 def _direct(read: Expr, ranges: Box) -> Expr:
-    """A window's centre never meets the boundary condition, so its sum needs no margins."""
-    if read.op is not Op.READ or len(free_variables(read)) == len(ranges):
+    """A window's centre, or a crop, never meets the boundary condition, and needs no margins."""
+    if read.op is not Op.READ:
         return read
     bounds, inner = Intervals(ranges_of((), ranges)), read
     while is_view(inner.func):

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from .. import declare, filters
+from ..api.operators import Operator
+from ..api.transforms import jvp, vjp
 from ..fitting import fit
-from ..operators import Operator
 from ..tracing.graph import recording
 from ..tracing.lowering import Structure
-from ..transforms import jvp, vjp
 
 # Any size gives the same programs.
 _SIDES, _ARRAY_EXTENT = (96, 128), 33
@@ -19,7 +19,7 @@ _SIDES, _ARRAY_EXTENT = (96, 128), 33
 def _samples(operator: Operator, channels: int, dtype: type) -> dict[str, Any] | None:
     """Positional arguments with a first image of `channels`, unless the filter refuses those."""
     values: dict[str, Any] = {}
-    for name, declared in operator._declared.items():
+    for name, declared in operator.declared.items():
         if isinstance(declared, declare.Image):
             allowed = declared.channel_counts or (channels,)
             if channels not in allowed and not values:

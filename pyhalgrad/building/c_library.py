@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from ..backend.driver import c_string, c_type, type_code
+from ..codegen.c_values import c_string, c_type, type_code
 from ..ir.types import Op, type_of
 from ..target import Target
 from ..tracing.lowering import Lowering
 from .objects import Compiled, symbol_of
-from .variants import Argument, Function, Variant, is_too_wide_for_a_double
+from .variants import CArgument, Function, Variant, is_too_wide_for_a_double
 
 # Halide's names for the instructions that a level adds, and the C compiler's.
 _FEATURES = {
@@ -32,7 +32,7 @@ def exported(module: str, functions: Iterable[Function]) -> list[str]:
     return [*(f.name for f in functions), f"{module}_error", f"{module}_set_num_threads"]
 
 
-def _type(a: Argument) -> str:
+def _type(a: CArgument) -> str:
     if a.rank:
         return "const " * (a.role == "READ") + "halide_buffer_t *"
     return c_type(type_of(a.dtype)) + (" " if a.role == "READ" else " *")
@@ -105,7 +105,7 @@ def _tables(variant: Variant, constants: dict[bytes, str]) -> str:
     return f"{len(places)}, {len(sizes)},\n    {arrays[0]},\n    {arrays[1]}"
 
 
-def _address(a: Argument, variable: str) -> str:
+def _address(a: CArgument, variable: str) -> str:
     if a.rank or a.role != "READ":
         return f"(void *){variable}"
     return f"&{variable}" if is_too_wide_for_a_double(a.dtype) else f"&(double){{{variable}}}"

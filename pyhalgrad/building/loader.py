@@ -4,14 +4,14 @@ import pickle
 from types import ModuleType
 from typing import Any
 
-from ..operators import Operator
+from ..api.operators import Operator
 from ..runtime import programs
 
 
 class BuiltOperator(Operator):
     def with_shape(self, shape: Any) -> Operator:
         """This operator with another output shape, given as `phg.operator` takes it."""
-        source, settings, _, relax, channel_axis, name, images = self._arguments
+        source, settings, _, relax, channel_axis, name, images = self.made_from
         return Operator(source, settings, shape, relax, channel_axis, name, images)
 
 

@@ -11,12 +11,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from ..backend import generators
-from ..backend.compile import HOST_SOURCES, NATIVE, include_directories
-from ..backend.driver import c_string
+from ..codegen.c_values import c_string
+from ..codegen.toolchain import HOST_SOURCES, NATIVE, include_directories
+from ..frontend import generators
 from . import c_library, objects
 from .halide_runtime import write_halide_runtime
-from .variants import Pipeline
+from .variants import Exported
 
 _HERE = Path(__file__).parent
 
@@ -25,7 +25,7 @@ def _pairs(words: Iterable[str]) -> dict[str, str]:
     return {name: value for name, _, value in (word.partition("=") for word in words)}
 
 
-def _read_pipelines(args: Namespace) -> Iterator[Pipeline]:
+def _read_pipelines(args: Namespace) -> Iterator[Exported]:
     params = _pairs(args.params)
     shapes = {name: tuple(map(int, text.split("x"))) for name, text in _pairs(args.shapes).items()}
     classes: list[type] = []
@@ -47,10 +47,10 @@ def _read_pipelines(args: Namespace) -> Iterator[Pipeline]:
             raise ValueError(f"the generator name {source.name!r} is not an identifier in C")
         documentation = inspect.cleandoc(generator.__mro__[1].__doc__ or "")
         images = tuple(port.name for port in source.inputs if port.name in args.images)
-        yield Pipeline(source, documentation, args.relax, shapes, images if args.images else None)
+        yield Exported(source, documentation, args.relax, shapes, images if args.images else None)
 
 
-def _write_extension(name: str, pipelines: Iterable[Pipeline], path: Path) -> None:
+def _write_extension(name: str, pipelines: Iterable[Exported], path: Path) -> None:
     data = pickle.dumps([(p.source, p.relax, p.images, p.documentation or None) for p in pipelines])
     lines = [
         f"#define NAME {c_string(name)}",

@@ -9,13 +9,15 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..backend.compile import CompileError, c_compiler, include_directories
-from ..runtime import children, programs
-from ..target import _X86_LEVELS, Target, host_targets
+from ..codegen import children
+from ..codegen.toolchain import DRIVER_OPTIMISATION, CompileError, c_compiler, include_directories
+from ..compile import write_sources
+from ..runtime import programs
+from ..target import X86_LEVELS, Target, host_targets
 from ..tracing.graph import plan_for, structure_key
 from ..tracing.lowering import Structure
 
-LEVELS = ("avx512", "avx2", "sse41", "baseline")  # the names of _X86_LEVELS
+LEVELS = ("avx512", "avx2", "sse41", "baseline")  # the names of X86_LEVELS
 
 
 class Compiled(NamedTuple):
@@ -28,7 +30,7 @@ def targets_for(levels: Iterable[str]) -> list[Target]:
     host = host_targets()
     known = {"baseline": host[-1]}
     if host[-1].name.startswith("x86"):
-        named = zip(LEVELS, _X86_LEVELS, strict=True)
+        named = zip(LEVELS, X86_LEVELS, strict=True)
         known = {name: Target(host[-1].name + suffix, lanes) for name, (suffix, _, lanes) in named}
     wanted = [host[0] if level == "host" else known.get(level) for level in levels]
     if not wanted or None in wanted:
@@ -68,8 +70,10 @@ _jobs: list[_Job] = []  # Forked workers read them here, since interned IR does 
 def _compile_program(structure: Structure, target: Target, folder: Path) -> Compiled:
     plan, info = plan_for(structure, target)
     symbol = symbol_of(structure, target)
-    driver, *kernels = programs.write_sources(folder, symbol, lambda _: (plan, info), target)
-    return Compiled([compile_c(driver, folder, "-w"), *kernels], info["requirements"])
+    driver, *kernels = write_sources(folder, symbol, plan, info, target)
+    return Compiled(
+        [compile_c(driver, folder, "-w", DRIVER_OPTIMISATION), *kernels], info["requirements"]
+    )
 
 
 def _compile_job(number: int) -> dict[str, Compiled]:

@@ -6,7 +6,7 @@ import shlex
 import sys
 from pathlib import Path
 
-from ..backend.compile import CompileError
+from ..codegen.toolchain import CompileError
 from ..errors import NotDifferentiableError
 from ..runtime import cache
 from . import built_in, objects

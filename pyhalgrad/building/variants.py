@@ -7,24 +7,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..axes import LONGEST_TABLE, Access, Shape, accesses
-from ..backend.generators import Port, Source
+from ..api.axes import LONGEST_TABLE, Access, Shape, accesses
+from ..api.operators import Operator
+from ..api.transforms import vjp
+from ..frontend.generators import Port, Source
 from ..ir.types import Type
-from ..operators import Operator
 from ..tracing import trees
 from ..tracing.arrays import WHITE
 from ..tracing.graph import Graph, recording
 from ..tracing.lowering import Structure
 from ..tracing.templates import Template
 from ..tracing.values import CHANNELS, FLOAT32, Traced, leaf, lift, traced
-from ..transforms import vjp
 
 # Sample extents, from the first dimension on. Programs depend only on which extents are equal,
 # which are channels, and which are no longer than a kernel or a table.
 _SIDES, _SHORT = (128, 96), 16
 
 
-class Argument(NamedTuple):
+class CArgument(NamedTuple):
     name: str
     dtype: np.dtype
     rank: int
@@ -42,11 +42,11 @@ class Function(NamedTuple):
 
     name: str
     documentation: str
-    arguments: list[Argument]
+    arguments: list[CArgument]
     variants: list[Variant]
 
 
-class _Form(NamedTuple):
+class _Extents(NamedTuple):
     """Halide extents for each input, and for each output unless the default will do."""
 
     inputs: list[Shape]
@@ -68,7 +68,7 @@ def _blank(shape: Shape, dtype: np.dtype) -> Any:
 
 
 @dataclass
-class Pipeline:
+class Exported:
     source: Source
     documentation: str
     relax: bool
@@ -84,7 +84,7 @@ class Pipeline:
             if rank == 3 and self._is_image(name, access)
         ]
         self.results = [
-            Argument(
+            CArgument(
                 port.name + f"_{i}" * (len(port.types) > 1),
                 FLOAT32 if self.relax and type.kind in "iu" else type.dtype,
                 port.rank or 0,
@@ -111,7 +111,7 @@ class Pipeline:
     def _is_real(self, port: Port, type: Type) -> bool:
         return type.is_float or (self.relax and bool(port.rank) and type.dtype in WHITE)
 
-    def _usual(self, channels: int, channels_last: bool) -> _Form:
+    def _usual(self, channels: int, channels_last: bool) -> _Extents:
         """Inputs that the user says nothing about are images of one size, or short tables."""
         inputs = []
         for (name, _, rank), fixed in zip(self.source.inputs, self.fixed, strict=False):
@@ -120,9 +120,9 @@ class Pipeline:
             guess = (*_SIDES, channels)[:rank] if is_image else (_SHORT,) * rank
             extents = self.shapes[name][::-1] if name in self.shapes else guess
             inputs.append(tuple(fixed.get(d, n) for d, n in enumerate(extents)))
-        return _Form(inputs, None, channels_last)
+        return _Extents(inputs, None, channels_last)
 
-    def _general(self) -> _Form:
+    def _general(self) -> _Extents:
         """No two free extents are equal, and none is as short as a channel axis."""
         short, long = itertools.count(CHANNELS + 1), itertools.count(1000)
         outputs = [(*_SIDES, *[_SHORT] * (p.rank or 0))[: p.rank or 0] for p in self.source.outputs]
@@ -135,9 +135,9 @@ class Pipeline:
                 [*self._usual(3, False).inputs, *outputs], self.fixed, strict=True
             )
         ]
-        return _Form(free[: -len(outputs)], free[-len(outputs) :], False)
+        return _Extents(free[: -len(outputs)], free[-len(outputs) :], False)
 
-    def _forms(self, *kinds: tuple[int, bool]) -> Iterator[_Form]:
+    def _forms(self, *kinds: tuple[int, bool]) -> Iterator[_Extents]:
         """Those of `kinds` that need no `shape`, and that the generator's own constraints allow."""
         for kind in kinds if self.moved else [(1, False)]:
             form = self._usual(*kind)
@@ -148,12 +148,12 @@ class Pipeline:
                 continue
             yield form
 
-    def _operator(self, form: _Form) -> Operator:
+    def _operator(self, form: _Extents) -> Operator:
         shape = form.outputs and [form.shape(e, len(e) == 3) for e in form.outputs]
         channel_axis, images = (-1, self.moved) if form.channels_last else (None, ())
         return Operator(self.source, {}, shape, self.relax, channel_axis, images=images)
 
-    def _samples(self, form: _Form) -> list[Any]:
+    def _samples(self, form: _Extents) -> list[Any]:
         ports = zip(self.source.inputs, form.inputs, strict=True)
         return [_blank(form.shape(e, p.name in self.moved), p.types[0].dtype) for p, e in ports]
 
@@ -175,7 +175,7 @@ class Pipeline:
                     self._vjp(operator, values)
         return structures
 
-    def _variant(self, form: _Form, written: Sequence[Argument], is_gradient: bool) -> Variant:
+    def _variant(self, form: _Extents, written: Sequence[CArgument], is_gradient: bool) -> Variant:
         operator = self._operator(form)
         with traced(order=0):
             given = [
@@ -209,7 +209,7 @@ class Pipeline:
         name = self.source.name
         forms = [*self._forms((3, True), (3, False)), self._general()]
         inputs = [
-            Argument(p.name, p.types[0].dtype, p.rank or 0, "READ") for p in self.source.inputs
+            CArgument(p.name, p.types[0].dtype, p.rank or 0, "READ") for p in self.source.inputs
         ]
         variants = [self._variant(form, self.results, False) for form in forms]
         yield Function(name, self.documentation, inputs + self.results, variants)
@@ -223,7 +223,7 @@ class Pipeline:
             for a in map(self.results.__getitem__, self.real_results)
         ]
         gradients = [
-            Argument(
+            CArgument(
                 f"{a.name}_gradient",
                 a.dtype if a.dtype.kind == "f" else FLOAT32,
                 a.rank,

@@ -22,8 +22,8 @@ from pyhalgrad.ir.expr import var
 from pyhalgrad.ir.func import Func
 from pyhalgrad.ir.walk import funcs, reads_of, state_reads
 
-from .call import Call
-from .files import Source
+from .call import Invocation
+from .files import InputImage
 
 _LEAST_COVER = 1e-6  # Under the last bit of a 16-bit alpha, and over float32's rounding.
 _ROUNDING = 1e-4  # What a long float32 pipeline may be off by, relative to its result.
@@ -44,7 +44,9 @@ PLAIN, FILLED = Handling("plain"), Handling("filled")
 class Layer:
     """A filter and a picture. `layer(layer.prepared(colour))` is the result's colour and alpha."""
 
-    def __init__(self, call: Call, picture: Source, handling: Handling | None = None) -> None:
+    def __init__(
+        self, call: Invocation, picture: InputImage, handling: Handling | None = None
+    ) -> None:
         self.picture, self.handling = picture, handling or handling_of(call, picture)
         if self.handling != PLAIN and not is_opaque(picture):
             filled = {name: _filled(call.values[name], a) for name, a in call.alphas.items()}
@@ -84,7 +86,7 @@ class Layer:
         return alpha if self.picture.colour.ndim == 2 else alpha[..., None]
 
 
-def filtered(call: Call, picture: Source, **changed: Any) -> tuple[Any, Source]:
+def filtered(call: Invocation, picture: InputImage, **changed: Any) -> tuple[Any, InputImage]:
     """The result's colour, and `picture` with the result's alpha."""
     layer = Layer(replace(call, values=call.values | changed), picture)
     colour, alpha = layer(layer.prepared(picture.colour))
@@ -96,11 +98,11 @@ def overall(cover: Any) -> Any:
     return np.max(cover, axis=2) if cover.ndim == 3 else cover
 
 
-def is_opaque(picture: Source) -> bool:
+def is_opaque(picture: InputImage) -> bool:
     return picture.alpha is None or bool(picture.alpha.min() >= 1)
 
 
-def handling_of(call: Call, picture: Source) -> Handling:
+def handling_of(call: Invocation, picture: InputImage) -> Handling:
     alpha = picture.alpha
     if alpha is None or _is_pointwise(call):
         return PLAIN
@@ -125,7 +127,7 @@ def handling_of(call: Call, picture: Source) -> Handling:
     return found
 
 
-def _is_pointwise(call: Call) -> bool:
+def _is_pointwise(call: Invocation) -> bool:
     """Whether each pixel of the output depends on that pixel of the first input alone."""
     if hasattr(call.filter.generator, "output_shape"):
         return False
@@ -140,7 +142,7 @@ def _is_pointwise(call: Call) -> bool:
     return True
 
 
-def _measured(call: Call, white: np.ndarray, shape: tuple[int, ...]) -> Handling | None:
+def _measured(call: Invocation, white: np.ndarray, shape: tuple[int, ...]) -> Handling | None:
     """How the filter treats a test image: noise, beside a white area that no blur evens out."""
     random = np.random.default_rng(0)
     probe = random.random(shape, np.float32)

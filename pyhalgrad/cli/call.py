@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from pyhalgrad import declare, images
-from pyhalgrad.operators import Parameter
+from pyhalgrad import declare
+from pyhalgrad.api.operators import Parameter
+from pyhalgrad.files import images
 
 from . import files, params_file
 from .lookup import Filter, find
@@ -21,7 +22,7 @@ REAL_KINDS = ("image", "array", "scalar")
 
 
 @dataclass
-class Call:
+class Invocation:
     filter: Filter
     relax: bool
     values: dict[str, Any] = field(default_factory=dict)  # Those given, and the rest's defaults.
@@ -29,7 +30,7 @@ class Call:
     alphas: dict[str, np.ndarray] = field(default_factory=dict)  # Those of further images.
 
     @classmethod
-    def of(cls, args: Namespace) -> "Call":
+    def of(cls, args: Namespace) -> "Invocation":
         """A setting on the command line goes before one in params.json."""
         path = args.params
         if path is not None and path.is_dir():

@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from pyhalgrad import filters, transforms
-from pyhalgrad.checking import check_grads
+from pyhalgrad import filters
+from pyhalgrad.api import transforms
+from pyhalgrad.api.checking import check_grads
 
 from . import files
 from .alpha import Layer, filtered
-from .call import REAL_KINDS, Call
+from .call import REAL_KINDS, Invocation
 from .lookup import Filter, find, generators_in
 from .terminal import complain, describe
 
@@ -69,7 +70,7 @@ def _domain(found: Filter, name: str) -> str:
 
 
 def apply(args: Namespace) -> int:
-    call = Call.of(args)
+    call = Invocation.of(args)
     call.require_values()
 
     def one(source: Path, out: Path) -> None:
@@ -104,7 +105,7 @@ def apply(args: Namespace) -> int:
 
 
 def grad(args: Namespace) -> int:
-    call = Call.of(args)
+    call = Invocation.of(args)
     call.require_values()
     name, _, element = args.wrt.partition("[")
     call.require_real_output()
@@ -167,7 +168,7 @@ def _typical_size(derivative: np.ndarray) -> float:
 
 
 def check(args: Namespace) -> int:
-    call = Call.of(args)
+    call = Invocation.of(args)
     call.require_real_output()
     _make_up_values(call)
     names = [name for name in call.filter.parameters if call.is_real(name)]
@@ -192,7 +193,7 @@ def check(args: Namespace) -> int:
     return 0
 
 
-def _make_up_values(call: Call) -> None:
+def _make_up_values(call: Invocation) -> None:
     """Random arrays, and 0.5 for numbers, wherever a real input has no value."""
     rng = np.random.default_rng(0)
     given = [value.shape[:2] for name, value in call.values.items() if call.is_image(name)]

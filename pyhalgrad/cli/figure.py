@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pyhalgrad.whole_files import replacing
+from pyhalgrad.files.whole_files import replacing
 
 _LONGEST_SIDE = 1200  # Matplotlib's memory use is many times an image's.
 

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from pyhalgrad import filters, images
-from pyhalgrad.whole_files import replacing
+from pyhalgrad import filters
+from pyhalgrad.files import images
+from pyhalgrad.files.whole_files import replacing
 
 from .terminal import complain
 
@@ -17,7 +18,7 @@ PRINT = Path("-")
 
 
 @dataclass(frozen=True)
-class Source:
+class InputImage:
     colour: np.ndarray
     alpha: np.ndarray | None = None
     dtype: np.dtype | None = None
@@ -43,18 +44,20 @@ def read_npy(path: Path) -> np.ndarray:
     return array
 
 
-def read(path: Path) -> Source:
+def read(path: Path) -> InputImage:
     if is_npy(path):
         array = read_npy(path)
         scaled = array.dtype.kind == "u" and array.itemsize <= 2
-        return Source(images.convert(array, np.float32) if scaled else array.astype(np.float32))
+        return InputImage(images.convert(array, np.float32) if scaled else array.astype(np.float32))
     stored = images.read_stored(path)
     colour, alpha = images.split_alpha(stored.pixels)
     alpha = None if alpha is None else images.convert(alpha, np.float32)
-    return Source(images.convert(colour, np.float32), alpha, stored.pixels.dtype, stored.profile)
+    return InputImage(
+        images.convert(colour, np.float32), alpha, stored.pixels.dtype, stored.profile
+    )
 
 
-def write(path: Path, result: np.ndarray, like: Source) -> None:
+def write(path: Path, result: np.ndarray, like: InputImage) -> None:
     """An image file gets the bit depth, the alpha and the colour profile of `like`."""
     result = np.asarray(result)
     if path == PRINT:

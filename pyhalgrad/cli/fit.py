@@ -13,12 +13,12 @@ from pyhalgrad.fitting.datasets import Pairs
 
 from . import files, layer_pairs, params_file
 from .alpha import PLAIN, Handling, filtered
-from .call import Call
+from .call import Invocation
 from .figure import write_figure
 
 
 def fit(args: Namespace) -> int:
-    call = Call.of(args)
+    call = Invocation.of(args)
     call.require_values()
     call.require_real_output()
     start = _free(call, [name for names in args.fix for name in names.split(",")])
@@ -62,7 +62,9 @@ def fit(args: Namespace) -> int:
     return 128 + signal.SIGINT if _was_interrupted(result) else 0
 
 
-def _solve(args: Namespace, call: Call, pairs: Pairs, start: dict[str, Any]) -> fitting.Result:
+def _solve(
+    args: Namespace, call: Invocation, pairs: Pairs, start: dict[str, Any]
+) -> fitting.Result:
     def solve(chosen: list[Handling], init: dict[str, Any], **options: Any) -> fitting.Result:
         problem: tuple[Any, Any, Any] = (
             call,
@@ -118,17 +120,17 @@ def _target(path: Path) -> Any:
     return array if array.dtype in (np.uint8, np.uint16) else files.read(path).colour
 
 
-def _is_clipped(image: files.Source) -> bool:
+def _is_clipped(image: files.InputImage) -> bool:
     return image.dtype is not None and image.dtype.kind in "bu"
 
 
-def _over_grey(image: files.Source) -> np.ndarray:
+def _over_grey(image: files.InputImage) -> np.ndarray:
     if image.alpha is None or image.alpha.shape != image.colour.shape[:2]:
         return image.colour
     return 0.5 + (np.atleast_3d(image.colour) - 0.5) * image.alpha[..., None]
 
 
-def _free(call: Call, fixed: list[str]) -> dict[str, Any]:
+def _free(call: Invocation, fixed: list[str]) -> dict[str, Any]:
     """The parameters to fit, at their starting values. Further images are data, and stay fixed."""
     for name in fixed:
         call.parameter(name)

@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from pyhalgrad import images
+from pyhalgrad.files import images
 from pyhalgrad.fitting.datasets import Pairs
 
 from . import files
 from .alpha import PLAIN, Handling, Layer, handling_of, overall
-from .call import Call
-from .files import Source
+from .call import Invocation
+from .files import InputImage
 
 
-def handlings(call: Call, pairs: Pairs) -> tuple[list[Handling], list[Handling]]:
+def handlings(call: Invocation, pairs: Pairs) -> tuple[list[Handling], list[Handling]]:
     """Two ways in which each target may have been made, which are often the same.
 
     The first is `apply`'s. In the second, a target that has its input's own alpha was made by
@@ -44,7 +44,7 @@ def handlings(call: Call, pairs: Pairs) -> tuple[list[Handling], list[Handling]]
 class LayerPair:
     """One example. `pair(**params)` is compared with `pair.target`."""
 
-    def __init__(self, layer: Layer, target: Source) -> None:
+    def __init__(self, layer: Layer, target: InputImage) -> None:
         self._layer, self._prepared = layer, layer.prepared(layer.picture.colour)
         self._colour = samples = np.atleast_3d(target.colour)
         hidden = np.zeros(samples.shape, bool)
@@ -83,7 +83,7 @@ class _Lazy:
 
 
 def problem(
-    call: Call, pairs: Pairs, chosen: Sequence[Handling]
+    call: Invocation, pairs: Pairs, chosen: Sequence[Handling]
 ) -> tuple[Callable[..., Any], Any, Any]:
     """The model, the inputs and the targets for `fit`. Files are read as they are needed."""
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from pyhalgrad import filters
-from pyhalgrad.backend import generators
-from pyhalgrad.operators import Operator, Parameter, operator
+from pyhalgrad.api.operators import Operator, Parameter, operator
+from pyhalgrad.frontend import generators
 from pyhalgrad.tracing.templates import Template
 
 from .terminal import unknown
@@ -28,24 +28,24 @@ class Filter:
 
     @property
     def generator(self) -> Any:
-        return self.operator._arguments[0]
+        return self.operator.made_from[0]
 
     def with_images(self, names: tuple[str, ...]) -> Operator:
         """The operator, told which of its inputs are images unless it declares that itself."""
-        if self.operator._is_filter:
+        if self.operator.is_filter:
             return self.operator
         if names not in self._by_images:
-            self._by_images[names] = Operator(*self.operator._arguments[:-1], images=names)
+            self._by_images[names] = Operator(*self.operator.made_from[:-1], images=names)
         return self._by_images[names]
 
     def template(self, values: Mapping[str, Any]) -> Template:
         """The pipeline's IR, for the options among `values`."""
         options = (key for key, p in self.operator.parameters.items() if p.kind == "option")
-        return self.operator._variant(tuple((key, values[key]) for key in options))[1]
+        return self.operator.variant(tuple((key, values[key]) for key in options))[1]
 
     def declared(self, name: str, fact: str) -> Any:
         """What the generator states about an input, such as "shape"; None if it does not."""
-        return getattr(self.operator._declared.get(name), fact, None)
+        return getattr(self.operator.declared.get(name), fact, None)
 
 
 def generators_in(script: str) -> dict[str, type]:

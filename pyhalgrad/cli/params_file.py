@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pyhalgrad.whole_files import replacing
+from pyhalgrad.files.whole_files import replacing
 
 from .terminal import unknown
 

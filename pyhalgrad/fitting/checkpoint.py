@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from pyhalgrad.whole_files import replacing
+from pyhalgrad.files.whole_files import replacing
 
 from .vectors import Params, like, to_host
 
@@ -28,7 +28,7 @@ _STATES: dict[str, tuple[set[str], set[str], set[str]]] = {
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class FitState:
     """A fit at the start of `step`. Immutable, so that Ctrl-C never finds one half updated.
 
     `state` is the solver's own: floats and parameter dicts. `best_score` ranks `best` among the
@@ -43,7 +43,7 @@ class Snapshot:
     best_score: float
 
 
-def save(path: Path, settings: dict[str, Any], snapshot: Snapshot, history: list[float]) -> None:
+def save(path: Path, settings: dict[str, Any], snapshot: FitState, history: list[float]) -> None:
     trees = {key: x for key, x in snapshot.state.items() if isinstance(x, dict)}
     header = {
         "format": FORMAT,
@@ -65,7 +65,7 @@ def save(path: Path, settings: dict[str, Any], snapshot: Snapshot, history: list
         np.savez(file, header=json.dumps(header), history=history[: snapshot.step], **arrays)
 
 
-def load(path: Path, settings: dict[str, Any], template: Params) -> tuple[Snapshot, list[float]]:
+def load(path: Path, settings: dict[str, Any], template: Params) -> tuple[FitState, list[float]]:
     """The snapshot and the history before it. `settings` must be those that it was saved with."""
     damaged = unusable(path, "it is not a checkpoint, or is damaged")
     content = path.read_bytes()
@@ -101,7 +101,7 @@ def _arrays(content: bytes) -> dict[str, np.ndarray]:
 
 def _contents(
     header: dict[str, Any], arrays: dict[str, np.ndarray], template: Params
-) -> tuple[Snapshot, list[float]]:
+) -> tuple[FitState, list[float]]:
     def take(member: str, shape: tuple[int, ...], least: float = -math.inf) -> np.ndarray:
         array = arrays.pop(member)
         _require(array.dtype.kind == "f" and array.shape == shape and not np.isnan(array).any())
@@ -127,7 +127,7 @@ def _contents(
     _require(numbers.get("damping", 1) > 0)
     history = take("history", (arrays["history"].size,))
     state = numbers | {key: tree(key) for key in trees}
-    snapshot = Snapshot(
+    snapshot = FitState(
         len(history), tree("params"), header["loss"], state, tree("best"), header["best_score"]
     )
     _require(np.isfinite(history).all() and not arrays)

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from pyhalgrad import filters, transforms
-from pyhalgrad.operators import Operator
+from pyhalgrad import filters
+from pyhalgrad.api import transforms
+from pyhalgrad.api.operators import Operator
 from pyhalgrad.tracing.values import traced
 
 from .datasets import Pairs
 from .objective import ROBUST_LOSSES, Norm, Objective, total
-from .targets import Clipped, Target
+from .targets import Clipped, FitTarget
 from .units import Arguments, Model
 from .vectors import Params
 
@@ -51,7 +52,9 @@ class Comparisons:
         with naming_the_pair():
             arguments = self.model.arguments(inputs)
             targets = [
-                self._matched(Target.of(x, inputs, raw, self.clipped, self.is_literal), arguments)
+                self._matched(
+                    FitTarget.of(x, inputs, raw, self.clipped, self.is_literal), arguments
+                )
                 for x, raw in zip(given, raw_types, strict=True)
             ]
         # The mean is over the samples that count, and the others add 0 to it.
@@ -59,7 +62,7 @@ class Comparisons:
         if self.outputs_as_residuals:
             norms = [Norm("mse", 1.0, mean=True)] * len(targets)
 
-        def compared(params: Params) -> list[tuple[Any, Target]]:
+        def compared(params: Params) -> list[tuple[Any, FitTarget]]:
             with naming_the_pair():
                 return _paired(self.model(arguments, params), targets, self.loss)
 
@@ -85,7 +88,7 @@ class Comparisons:
 
         return Objective(loss, residuals, lambda key: norms[int(key)], check)
 
-    def _distance(self, output: Any, target: Target, norm: Norm) -> Any:
+    def _distance(self, output: Any, target: FitTarget, norm: Norm) -> Any:
         if callable(self.loss):
             if not target.is_exact and np.shape(output) == np.shape(target.values):
                 output = target.as_recorded(output)
@@ -100,13 +103,13 @@ class Comparisons:
         errors = output - target.values
         return norm.average(np.abs(errors)) if self.loss == "l1" else norm(errors)
 
-    def _residual(self, output: Any, target: Target) -> Any:
+    def _residual(self, output: Any, target: FitTarget) -> Any:
         if self.outputs_as_residuals:
             is_alike = np.shape(output) == np.shape(target.values)
             return target.as_recorded(output) if is_alike else output
         return (output if target.is_exact else target.as_recorded(output)) - target.values
 
-    def _matched(self, target: Target, arguments: Arguments) -> Target:
+    def _matched(self, target: FitTarget, arguments: Arguments) -> FitTarget:
         """`target` in float32 if an operator's inputs are, since that program is prebuilt."""
         if callable(self.loss) and target.valid is not None:
             raise TypeError(
@@ -120,7 +123,7 @@ class Comparisons:
         return target
 
 
-def _paired(output: Any, targets: list[Target], loss: Any) -> list[tuple[Any, Target]]:
+def _paired(output: Any, targets: list[FitTarget], loss: Any) -> list[tuple[Any, FitTarget]]:
     outputs = output if isinstance(output, tuple) else (output,)
     if len(outputs) != len(targets):
         raise ValueError(f"'model' returns {len(outputs)} values, but 'target' has {len(targets)}")

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pyhalgrad import images
+from pyhalgrad.files import images
 
 from .vectors import detached
 

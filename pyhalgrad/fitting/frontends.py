@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from pyhalgrad.operators import Operator
+from pyhalgrad.api.operators import Operator
 
 from .comparisons import LOSSES, SQUARED_LOSSES, Comparisons
 from .datasets import Pairs

@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from pyhalgrad import transforms
-from pyhalgrad.custom import stop_gradient
+from pyhalgrad.api import transforms
+from pyhalgrad.api.custom import stop_gradient
 from pyhalgrad.errors import NotDifferentiableError, ZeroGradientWarning
 from pyhalgrad.tracing.graph import Graph
 from pyhalgrad.tracing.values import lift, traced

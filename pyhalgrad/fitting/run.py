@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from . import checkpoint
-from .checkpoint import Snapshot
+from .checkpoint import FitState
 from .evaluator import Evaluator
 from .neighbourhood import Neighbourhood
 from .objective import Point, loss_and_gradient, survey
@@ -66,7 +66,7 @@ class Run:
         self.history: list[float] = []
         self.undetermined: Masks | None = None
         self._failed_loss = math.nan
-        self.snapshot: Snapshot | None = None
+        self.snapshot: FitState | None = None
         self._latest: Point | None = None
         self._saved_at = -math.inf
         self._resumed = options.checkpoint is not None and options.checkpoint.exists()
@@ -157,7 +157,7 @@ class Run:
         best, best_score = point.params, point.loss if score is None else score
         if self.snapshot and self.snapshot.best_score < best_score:
             best, best_score = self.snapshot.best, self.snapshot.best_score
-        self.snapshot = Snapshot(step, point.params, point.loss, state or {}, best, best_score)
+        self.snapshot = FitState(step, point.params, point.loss, state or {}, best, best_score)
         self._latest = point
         if step >= options.steps:
             raise Stop(f"stopped at the limit of {options.steps} steps")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pyhalgrad.images import convert
+from pyhalgrad.files.images import convert
 
 from .vectors import (
     Params,

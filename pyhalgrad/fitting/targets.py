@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pyhalgrad import images
+from pyhalgrad.files import images
 from pyhalgrad.tracing.values import lift
 
 from .datasets import File
@@ -19,7 +19,7 @@ UNLIMITED = (-math.inf, math.inf)
 
 
 @dataclass(frozen=True)
-class Target:
+class FitTarget:
     values: Any
     is_scaled: bool  # Whether they were integers, and now lie in [0, 1].
     limits: tuple[float, float]  # A sample at either stands for any value from there on.
@@ -33,7 +33,7 @@ class Target:
         raw_type: np.dtype | None,
         clipped: Clipped,
         is_literal: bool,
-    ) -> "Target":
+    ) -> "FitTarget":
         """`raw_type` is the integer type in whose units the model's output comes, if any.
 
         With `is_literal`, every sample counts and means just what it says.

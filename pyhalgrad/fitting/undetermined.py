@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pyhalgrad import transforms
+from pyhalgrad.api import transforms
 
 from .normal_equations import MOST_DENSE_UNKNOWNS, DenseEquations, MatrixFreeEquations
 from .objective import Point

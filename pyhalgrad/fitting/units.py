@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from pyhalgrad import images, transforms
-from pyhalgrad.operators import Operator
+from pyhalgrad.api import transforms
+from pyhalgrad.api.operators import Operator
+from pyhalgrad.files import images
 from pyhalgrad.tracing import as_real, trees
 from pyhalgrad.tracing.graph import Graph
 from pyhalgrad.tracing.templates import apply_template
@@ -69,7 +70,7 @@ class Model:
         """For each of `count` outputs, the integer type that a relaxed operator gives as floats."""
         found: list[np.dtype | None] = []
         if isinstance(self.function, Operator) and self.function.raw_output:
-            source, _ = next(iter(self.function._variants.values()))
+            source, _ = next(iter(self.function.variants.values()))
             types = [t for port in source.outputs for t in port.types]
             found = [t.dtype if t.dtype.kind in "iu" else None for t in types]
         return (found + [None] * count)[:count]

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from pyhalgrad import transforms
+from pyhalgrad.api import transforms
 from pyhalgrad.tracing.values import tracing
 
 Params = dict[str, Any]

@@ -1,6 +1,7 @@
 """Arrays of PyTorch, JAX and CuPy. A framework is imported only once one of its arrays is met.
 
-Each has a module here, with these functions:
+The layers below use `lift`, `signature`, `copied`, `ForeignCall` and `under_dynamo`. Each framework
+has a module here, with these functions:
 
 - `describe(value, name)`: the shape, and the type that it is computed in;
 - `run(program, numbers, arrays)`: the results, as its own arrays; some of `arrays` may be NumPy's;
@@ -10,11 +11,13 @@ Each has a module here, with these functions:
 """
 
 import importlib
+import sys
 from collections.abc import Hashable, Sequence
 from types import ModuleType
 from typing import Any
 
 from ..runtime.forks import compiler_lock
+from ..tracing import foreign
 from ..tracing.graph import Graph, Resume
 from ..tracing.values import OWN_DATA, Traced, leaf
 from .program import program_of
@@ -84,3 +87,13 @@ def _split(inputs: Sequence[Any]) -> tuple[tuple[float, ...], list[Any]]:
 
 def copied(array: Any) -> Any:
     return _framework(array).copied(array)
+
+
+def under_dynamo() -> ModuleType:
+    """The module for calls that torch.compile may be tracing. It can trace this import too."""
+    from . import torch_compile
+
+    return torch_compile
+
+
+foreign.frameworks = sys.modules[__name__]

@@ -9,7 +9,7 @@ from ..runtime import cuda
 from ..runtime.executable import NeedsLargeBuffersError, Tape
 from ..target import Target, host_targets
 from ..tracing.graph import executable_for
-from .program import Program, Shape
+from .program import ForeignProgram, Shape
 
 Queue = tuple[int, int]
 
@@ -22,10 +22,10 @@ def common_device(placed: Sequence[tuple[Any, str]]) -> Any:
     return placed[0][0] if placed else None
 
 
-class Kernel:
+class MachineCode:
     """A program's machine code for a target; with None, for this CPU."""
 
-    def __init__(self, program: Program, target: Target | None) -> None:
+    def __init__(self, program: ForeignProgram, target: Target | None) -> None:
         self.program, self.target = program, target
         self.executable = executable_for(program.graph.structure, target)
         self.sizes = program.graph.sizes(self.executable)
@@ -47,9 +47,9 @@ class Kernel:
         return tape
 
 
-def kernel_for(program: Program, target: Target | None) -> Kernel:
+def kernel_for(program: ForeignProgram, target: Target | None) -> MachineCode:
     if target not in program.kernels:
-        program.kernels[target] = Kernel(program, target)
+        program.kernels[target] = MachineCode(program, target)
     return program.kernels[target]
 
 
@@ -58,7 +58,7 @@ class CudaCall:
 
     def __init__(
         self,
-        program: Program,
+        program: ForeignProgram,
         device: int,
         stream: int,
         empty: Callable[[Shape, np.dtype], Any],

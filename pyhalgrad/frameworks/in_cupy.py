@@ -10,7 +10,7 @@ from ..runtime import buffers
 from ..tracing.graph import Resume, filled
 from ..tracing.values import OWN_DATA
 from .addresses import CudaCall, common_device
-from .program import Program, Shape
+from .program import ForeignProgram, Shape
 
 NOUN = "a CuPy array"
 
@@ -24,7 +24,7 @@ def copied(array: Any) -> Any:
         return array.copy()
 
 
-def _device(program: Program, arrays: Sequence[Any]) -> Any:
+def _device(program: ForeignProgram, arrays: Sequence[Any]) -> Any:
     known = zip(arrays, program.arrays, strict=True)
     return common_device(
         [(x.device, blank.label) for x, blank in known if isinstance(x, cupy.ndarray)]
@@ -35,19 +35,19 @@ def _dense(x: Any, dtype: np.dtype | None = None) -> Any:
     return cupy.asarray(buffers.dense(x) if isinstance(x, np.ndarray) else x, dtype, order="C")
 
 
-def _new_call(program: Program, device: Any) -> CudaCall:
+def _new_call(program: ForeignProgram, device: Any) -> CudaCall:
     stream = cupy.cuda.get_current_stream().ptr
     return CudaCall(program, device.id, stream, cupy.empty, lambda x: x.data.ptr)
 
 
-def run(program: Program, numbers: tuple[float, ...], arrays: Sequence[Any]) -> list[Any]:
+def run(program: ForeignProgram, numbers: tuple[float, ...], arrays: Sequence[Any]) -> list[Any]:
     device = _device(program, arrays)
     with device:
         return _new_call(program, device).run(program.inputs(numbers, [*map(_dense, arrays)]))
 
 
 def start(
-    program: Program, numbers: tuple[float, ...], arrays: Sequence[Any]
+    program: ForeignProgram, numbers: tuple[float, ...], arrays: Sequence[Any]
 ) -> tuple[list[Any], Resume]:
     device = _device(program, arrays)
     with device:

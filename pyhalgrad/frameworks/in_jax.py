@@ -15,7 +15,7 @@ from ..runtime import buffers
 from ..tracing.values import FLOAT32
 from . import xla
 from .addresses import common_device
-from .program import ARRAY_DTYPES, Program, Shape, Storage
+from .program import ARRAY_DTYPES, ForeignProgram, Shape, Storage
 
 NOUN = "a JAX array"
 
@@ -40,7 +40,7 @@ def _storage(dtype: np.dtype) -> Storage:
     return Storage(dtype=jax.dtypes.canonicalize_dtype(dtype))
 
 
-def run(program: Program, numbers: Numbers, arrays: Sequence[Any]) -> Sequence[jax.Array]:
+def run(program: ForeignProgram, numbers: Numbers, arrays: Sequence[Any]) -> Sequence[jax.Array]:
     inputs = tuple([_storage(x.dtype) for x in program.arrays])
     outputs = tuple([_storage(dtype) for _, dtype in program.results])
     given = [
@@ -62,7 +62,7 @@ def _converted(x: Any, dtype: Any, name: str) -> Any:
     return narrow
 
 
-def start(program: Program, numbers: Numbers, arrays: Sequence[Any]) -> None:
+def start(program: ForeignProgram, numbers: Numbers, arrays: Sequence[Any]) -> None:
     """A primitive cannot hand a tape to another."""
 
 
@@ -83,7 +83,7 @@ def _placed_alike(arrays: list[Any]) -> list[Any]:
 
 
 @_primitive.def_abstract_eval
-def _result_types(*arrays: Any, program: Program, numbers: Numbers) -> list[Any]:
+def _result_types(*arrays: Any, program: ForeignProgram, numbers: Numbers) -> list[Any]:
     like = next((x for x in arrays if not x.sharding.mesh.empty), arrays[0])
     whole = like.sharding.update(spec=PartitionSpec())
     return [
@@ -93,12 +93,12 @@ def _result_types(*arrays: Any, program: Program, numbers: Numbers) -> list[Any]
 
 
 @lru_cache(maxsize=256)
-def _jitted(program: Program, numbers: Numbers) -> Any:
+def _jitted(program: ForeignProgram, numbers: Numbers) -> Any:
     return jax.jit(partial(_primitive.bind, program=program, numbers=numbers))
 
 
 @_primitive.def_impl
-def _run_now(*arrays: Any, program: Program, numbers: Numbers) -> Sequence[jax.Array]:
+def _run_now(*arrays: Any, program: ForeignProgram, numbers: Numbers) -> Sequence[jax.Array]:
     """On one CPU device XLA has nothing to add, and would compile again for each new number."""
     known = zip(arrays, program.arrays, strict=True)
     own = [(x, blank.label) for x, blank in known if isinstance(x, jax.Array)]
@@ -118,7 +118,7 @@ def _on_the_host(x: Any) -> np.ndarray:
 
 
 def _jvp(
-    primals: Sequence[Any], tangents: Sequence[Any], *, program: Program, numbers: Numbers
+    primals: Sequence[Any], tangents: Sequence[Any], *, program: ForeignProgram, numbers: Numbers
 ) -> tuple[Sequence[Any], list[Any]]:
     given = {  # An integer's tangent is a zero, even where JAX has made an array of it.
         i: t
@@ -138,7 +138,7 @@ def _jvp(
 
 
 def _transpose(
-    cotangents: Sequence[Any], *arrays: Any, program: Program, numbers: Numbers
+    cotangents: Sequence[Any], *arrays: Any, program: ForeignProgram, numbers: Numbers
 ) -> list[Any]:
     linear = tuple(i for i, x in enumerate(arrays) if ad.is_undefined_primal(x))
     given = [ad.instantiate_zeros(cotangents[i]) for i in program.reals]
@@ -158,7 +158,7 @@ def _transpose(
 
 
 def _vmap(
-    arrays: Sequence[Any], axes: Sequence[int | None], *, program: Program, numbers: Numbers
+    arrays: Sequence[Any], axes: Sequence[int | None], *, program: ForeignProgram, numbers: Numbers
 ) -> tuple[Sequence[Any], list[int]]:
     mapped = {i: jnp.moveaxis(arrays[i], a, 0) for i, a in enumerate(axes) if a is not None}
 

@@ -12,7 +12,7 @@ from ..runtime import buffers
 from ..tracing.graph import UNREAD, Call, Resume, filled
 from ..tracing.values import FLOAT32, OWN_DATA
 from .addresses import CudaCall, common_device
-from .program import ARRAY_DTYPES, ArrayType, Program, Shape, Storage, inverse
+from .program import ARRAY_DTYPES, ArrayType, ForeignProgram, Shape, Storage, inverse
 
 NOUN = "a PyTorch tensor"
 
@@ -38,7 +38,7 @@ def copied(tensor: Tensor) -> Tensor:
     return tensor.clone()
 
 
-def _device(program: Program, arrays: Sequence[Any]) -> torch.device:
+def _device(program: ForeignProgram, arrays: Sequence[Any]) -> torch.device:
     """As in PyTorch's own operations, a scalar on the CPU goes with any device."""
     placed = [
         (x.device, known.label)
@@ -69,8 +69,8 @@ def _as_tensor(x: Any, device: torch.device) -> Tensor:
 
 
 def _as_stored(
-    program: Program, arrays: Sequence[Any], device: torch.device
-) -> tuple[Program, list[Any], tuple[Storage, ...]]:
+    program: ForeignProgram, arrays: Sequence[Any], device: torch.device
+) -> tuple[ForeignProgram, list[Any], tuple[Storage, ...]]:
     """The program and the tensors with their axes in the order of memory, and the results' orders.
 
     Each result, and each array that is None as yet, lies like the first argument with as many axes.
@@ -97,13 +97,13 @@ def _in_own_order(results: Sequence[Tensor], storages: Sequence[Storage]) -> lis
     ]
 
 
-def run(program: Program, numbers: tuple[float, ...], arrays: Sequence[Any]) -> list[Tensor]:
+def run(program: ForeignProgram, numbers: tuple[float, ...], arrays: Sequence[Any]) -> list[Tensor]:
     stored, tensors, outputs = _as_stored(program, arrays, _device(program, arrays))
     return _in_own_order(apply(stored, numbers, tensors), outputs)
 
 
 def start(
-    program: Program, numbers: tuple[float, ...], arrays: Sequence[Any]
+    program: ForeignProgram, numbers: tuple[float, ...], arrays: Sequence[Any]
 ) -> tuple[list[Tensor], Resume] | None:
     own = [x for x in arrays if isinstance(x, Tensor)]
     if any(x.requires_grad for x in own) or not _are_unwatched(own):
@@ -137,7 +137,7 @@ def _stream(device: torch.device) -> int:
     return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
 
 
-def _new_call(program: Program, tensors: Sequence[Tensor | None]) -> Call | CudaCall:
+def _new_call(program: ForeignProgram, tensors: Sequence[Tensor | None]) -> Call | CudaCall:
     device = next((x.device for x in tensors if x is not None and not x.is_cpu), None)
     if device is None:
         return program.host_call()
@@ -152,7 +152,7 @@ def _new_call(program: Program, tensors: Sequence[Tensor | None]) -> Call | Cuda
 
 def _launch(
     call: Call | CudaCall,
-    program: Program,
+    program: ForeignProgram,
     numbers: Sequence[float],
     tensors: Sequence[Tensor | None],
     phase: int = 0,
@@ -175,7 +175,9 @@ def _type_of(x: Tensor) -> ArrayType:
     return x.shape, _NUMPY_TYPES.get(x.dtype, "of another type")
 
 
-def _check_devices(call: CudaCall, program: Program, tensors: Sequence[Tensor | None]) -> None:
+def _check_devices(
+    call: CudaCall, program: ForeignProgram, tensors: Sequence[Tensor | None]
+) -> None:
     for x, known in zip(tensors, program.arrays, strict=True):
         if x is not None and not known.params and x.get_device() != call.device:
             raise ValueError(
@@ -188,7 +190,9 @@ def _dense(x: Tensor) -> Tensor:
     return x if is_ready else x.detach().resolve_neg().contiguous()
 
 
-def compute(program: Program, numbers: Sequence[float], tensors: Sequence[Tensor]) -> list[Tensor]:
+def compute(
+    program: ForeignProgram, numbers: Sequence[float], tensors: Sequence[Tensor]
+) -> list[Tensor]:
     return _launch(_new_call(program, tensors), program, numbers, tensors)
 
 
@@ -215,7 +219,7 @@ class Job:
     """One application of a program. With `moving`, it keeps intermediates for their gradients."""
 
     def __init__(
-        self, program: Program, numbers: Sequence[float], moving: tuple[int, ...] = ()
+        self, program: ForeignProgram, numbers: Sequence[float], moving: tuple[int, ...] = ()
     ) -> None:
         self.program, self.numbers, self.moving = program, numbers, moving
         self.call: Call | CudaCall | None = None
@@ -241,7 +245,7 @@ class Job:
 
 
 def apply(
-    program: Program, numbers: Sequence[float], tensors: Sequence[Tensor]
+    program: ForeignProgram, numbers: Sequence[float], tensors: Sequence[Tensor]
 ) -> Sequence[Tensor]:
     if any(map(torch._C._functorch.is_legacy_batchedtensor, tensors)):
         return _apply_batched(program, numbers, tensors)
@@ -255,14 +259,14 @@ def apply(
 
 
 def _apply_to_each(
-    program: Program, numbers: Sequence[float], columns: Iterable[Sequence[Tensor]]
+    program: ForeignProgram, numbers: Sequence[float], columns: Iterable[Sequence[Tensor]]
 ) -> tuple[Tensor, ...]:
     rows = [apply(program, numbers, row) for row in zip(*columns, strict=True)]
     return tuple(torch.stack(column) for column in zip(*rows, strict=True))
 
 
 def _apply_batched(
-    program: Program, numbers: Sequence[float], tensors: Sequence[Tensor]
+    program: ForeignProgram, numbers: Sequence[float], tensors: Sequence[Tensor]
 ) -> list[Tensor]:
     """`is_grads_batched` and `jacobian(vectorize=True)` use an older vmap, which has no hook."""
     torch._C._vmapmode_increment_nesting()

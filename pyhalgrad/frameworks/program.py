@@ -13,7 +13,7 @@ import numpy as np
 from ..errors import NotDifferentiableError
 from ..ir.expr import Expr
 from ..ir.types import Op
-from ..runtime.programs import compiler_lock
+from ..runtime.forks import compiler_lock
 from ..target import Target, chosen_target
 from ..tracing import views
 from ..tracing.arrays import astype
@@ -50,9 +50,9 @@ def _like(x: Traced) -> Traced:
     return blank(x.shape, x.dtype, x.label, x.params)
 
 
-def _remembered(derive: Callable[..., Program]) -> Callable[..., Program]:
+def _remembered(derive: Callable[..., ForeignProgram]) -> Callable[..., ForeignProgram]:
     @functools.wraps(derive)
-    def cached(self: Program, *args: Any) -> Program:
+    def cached(self: ForeignProgram, *args: Any) -> ForeignProgram:
         key = derive, args
         if (found := self.derived.get(key)) is None:
             if len(self.derived) >= _REMEMBERED:
@@ -63,14 +63,14 @@ def _remembered(derive: Callable[..., Program]) -> Callable[..., Program]:
     return cached
 
 
-class Program:
+class ForeignProgram:
     """A function of Python `numbers` and of `arrays` of fixed shapes.
 
-    Every derivative is another Program, of the same numbers and of further arrays. Arrays are
+    Every derivative is another ForeignProgram, of the same numbers and of further arrays. Arrays are
     named by their positions.
     """
 
-    primal: tuple[Program, tuple[int, ...]] | None = None  # what this is the `tangents` of
+    primal: tuple[ForeignProgram, tuple[int, ...]] | None = None  # what this is the `tangents` of
     # Worked out on first use. The lock of a `cached_property` would stay held in a forked child.
     _digest: str | None = None
     _extents: dict[int, list[Expr]] | None = None
@@ -87,7 +87,7 @@ class Program:
         self.graph = Graph(outputs, later, in_float64)
         self.results = self.graph.result_types(0)
         self.reals = [i for i, (_, dtype) in enumerate(self.results) if dtype.kind == "f"]
-        self.derived: dict[tuple, Program] = {}
+        self.derived: dict[tuple, ForeignProgram] = {}
         position = {id(x): i for i, x in enumerate([*numbers, *arrays])}
         self._reads = [position[id(x)] for x in self.graph.leaves]
         self._array_types = [(x.shape, x.dtype) for x in arrays]
@@ -142,8 +142,8 @@ class Program:
 
     def _with(
         self, arrays: Sequence[Traced], outputs: Sequence[Traced], later: Sequence[Traced] = ()
-    ) -> Program:
-        return Program(self.numbers, arrays, outputs, later, self.graph.structure.in_float64)
+    ) -> ForeignProgram:
+        return ForeignProgram(self.numbers, arrays, outputs, later, self.graph.structure.in_float64)
 
     def _marked(self, moving: Sequence[int]) -> tuple[list[Traced], list[Traced], list[Traced]]:
         """The marks, all the outputs, and the real ones among them."""
@@ -161,7 +161,7 @@ class Program:
         return [*marks.values()], outputs, [outputs[i] for i in self.reals]
 
     @_remembered
-    def tangents(self, moving: tuple[int, ...]) -> Program:
+    def tangents(self, moving: tuple[int, ...]) -> ForeignProgram:
         """Also takes the tangents of `moving`, and gives those of the real outputs."""
         marks, _, reals = self._marked(moving)
         given = [_like(self.arrays[i]) for i in moving]
@@ -170,7 +170,7 @@ class Program:
         return result
 
     @_remembered
-    def gradients(self, moving: tuple[int, ...], in_phases: bool = False) -> Program:
+    def gradients(self, moving: tuple[int, ...], in_phases: bool = False) -> ForeignProgram:
         """Also takes the cotangents of the real outputs, and gives those of `moving`.
 
         `in_phases`, it gives the outputs in phase 0, and the gradients in phase 1.
@@ -181,7 +181,7 @@ class Program:
         return self._with(arrays, outputs, found) if in_phases else self._with(arrays, found)
 
     @_remembered
-    def stored(self, inputs: tuple[Storage, ...], outputs: tuple[Storage, ...]) -> Program:
+    def stored(self, inputs: tuple[Storage, ...], outputs: tuple[Storage, ...]) -> ForeignProgram:
         """The same function of the arrays as they lie in memory, so that none needs a copy."""
         arrays, seen = [], []
         for x, (order, dtype, by_value) in zip(self.arrays, inputs, strict=True):
@@ -225,7 +225,7 @@ class Program:
         ]
 
     @_remembered
-    def resized(self, shapes: tuple[Shape, ...]) -> Program:
+    def resized(self, shapes: tuple[Shape, ...]) -> ForeignProgram:
         if all(x.shape == shape for x, shape in zip(self.arrays, shapes, strict=True)):
             return self
         arrays = [_like(x) for x in self.arrays]
@@ -247,11 +247,11 @@ def inverse(order: Sequence[int]) -> list[int]:
     return sorted(range(len(order)), key=order.__getitem__)
 
 
-_recorded: dict[tuple, Program] = {}
-_published: dict[str, Program] = {}
+_recorded: dict[tuple, ForeignProgram] = {}
+_published: dict[str, ForeignProgram] = {}
 
 
-def published(digest: str) -> Program:
+def published(digest: str) -> ForeignProgram:
     if digest not in _published:
         raise RuntimeError(
             "this graph was traced in another process, and the pyhalgrad program in it is not "
@@ -260,7 +260,7 @@ def published(digest: str) -> Program:
     return _published[digest]
 
 
-def program_of(graph: Graph) -> Program:
+def program_of(graph: Graph) -> ForeignProgram:
     """Its numbers are the graph's leaves that hold floats, and its arrays are the others."""
     names = [x.label or "a NumPy array" for x in graph.leaves]
     key = graph.structure, *(x.shape for x in graph.nodes), *names
@@ -271,7 +271,9 @@ def program_of(graph: Graph) -> Program:
     ]
     numbers, arrays = ([x for x in blanks if x.params is kind] for kind in (True, False))
     outputs, split = graph.replay(blanks), graph.structure.first_later
-    found = Program(numbers, arrays, outputs[:split], outputs[split:], graph.structure.in_float64)
+    found = ForeignProgram(
+        numbers, arrays, outputs[:split], outputs[split:], graph.structure.in_float64
+    )
     for node in found.graph.nodes:  # A label may hold on to a function, and so to its arrays.
         if isinstance(node.label, Label):
             node.label = Label(node.label.key, str(node.label.name))

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..operators import Operator, live_operators
+from ..api.operators import Operator, live_operators
 from ..tracing.graph import Graph
 from ..tracing.values import CHANNELS
 from . import ForeignCall, in_torch, lift
-from .program import Program, published
+from .program import ForeignProgram, published
 
 
 @torch.library.custom_op("pyhalgrad::run", mutates_args=())
@@ -46,7 +46,9 @@ def _backward(ctx: Any, cotangents: list[Tensor]) -> tuple:
 _run.register_autograd(_backward, setup_context=_keep)
 
 
-def dispatch(program: Program, numbers: Sequence[float], tensors: Sequence[Tensor]) -> list[Tensor]:
+def dispatch(
+    program: ForeignProgram, numbers: Sequence[float], tensors: Sequence[Tensor]
+) -> list[Tensor]:
     return _run(program.publish(), list(numbers), list(tensors))
 
 
@@ -55,7 +57,7 @@ def call_operator(
 ) -> Any:
     """Dynamo traces this in place of the operator's own call."""
     if any(isinstance(value, Tensor) for value in (*args, *named.values())):
-        return _call_in_graph(operator._key, args, named, channel_axis)
+        return _call_in_graph(operator.key, args, named, channel_axis)
     return call_uncompiled(operator, args, {**named, "channel_axis": channel_axis})
 
 
@@ -63,14 +65,14 @@ def call_operator(
 def _call_in_graph(key: str, args: tuple, named: dict[str, Any], channel_axis: int | None) -> Any:
     """Dynamo leaves this alone, and the back end runs it on fake tensors."""
     operator: Operator = live_operators[key]
-    given = operator._bind(args, named)
+    given = operator.bind(args, named)
     values = {name: _stand_in(value, name) for name, value in given.items()}
     results = operator(**values, channel_axis=channel_axis)
     graph = Graph(results if isinstance(results, tuple) else [results])
     bound = ForeignCall(graph)
     arrays = [x.data for x in graph.leaves if not isinstance(x.data, float)]
     # Whatever the program assumes of a size becomes a guard; the other sizes stay dynamic.
-    is_fixed = operator._shape is not None or not bound.program.is_resizable
+    is_fixed = operator.shape is not None or not bound.program.is_resizable
     shapes = [x.shape for x in arrays]
     assumed = (
         [x.shape for x in bound.program.arrays]

@@ -19,8 +19,8 @@ import jax
 
 from ..runtime import cuda, interrupts
 from ..runtime.executable import HOST
-from .addresses import Kernel, Queue, kernel_for
-from .program import ARRAY_DTYPES, ArrayType, Program, mismatch, published
+from .addresses import MachineCode, Queue, kernel_for
+from .program import ARRAY_DTYPES, ArrayType, ForeignProgram, mismatch, published
 
 _TARGET = "pyhalgrad"
 _METADATA_EXTENSION = 1
@@ -80,12 +80,12 @@ _Frame = _struct(
 )
 
 
-def _kernel(program: Program, platform: str) -> Kernel:
+def _kernel(program: ForeignProgram, platform: str) -> MachineCode:
     return kernel_for(program, None if platform == "cpu" else cuda.target())
 
 
 @lru_cache(maxsize=1024)
-def _job(text: bytes, platform: str) -> tuple[Kernel, list[float]]:
+def _job(text: bytes, platform: str) -> tuple[MachineCode, list[float]]:
     digest, numbers = json.loads(text)
     return _kernel(published(digest), platform), numbers
 
@@ -181,7 +181,9 @@ def _register(platform: str) -> Any:
     return handler
 
 
-def call(platform: str, *arrays: Any, program: Program, numbers: Sequence[float]) -> Sequence[Any]:
+def call(
+    platform: str, *arrays: Any, program: ForeignProgram, numbers: Sequence[float]
+) -> Sequence[Any]:
     """The custom call that runs `program`. Its kernels are compiled now, not while XLA waits."""
     _register(platform)
     _kernel(program, platform)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from .expr import DATA, STATE, ZERO, Expr, const, rvar, var
+from .expr import DATA, MEMORY, STATE, ZERO, Expr, const, rvar, var
 from .func import Box, Func, Kind, Range
 from .prove import is_at_most
 from .simplify import apply, cast, maximum, minimum, select
@@ -97,7 +97,7 @@ class Intervals:
         op = e.op
         if op is Op.READ:
             return self._values(e.func)
-        if op in ANNOTATIONS or op is Op.ROUNDED:
+        if op in ANNOTATIONS or op is Op.ROUNDED or op is Op.INSIDE:
             return self(e.args[0])
         if op is Op.SELECT:
             (a, b), (c, d) = self(e.args[1]), self(e.args[2])
@@ -158,8 +158,7 @@ class Intervals:
     def _extreme(self, e: Expr) -> Interval:
         if (parts := as_clamp(e)) and parts[1] is not None and parts[2] is not None:
             inner, low, high = parts[0], self(parts[1])[0], self(parts[2])[1]
-            # Data may be NaN, so what a clamp is given says nothing about where it lands.
-            if is_steered(inner) and inner.range[1] - inner.range[0] > 1 << 30:
+            if may_escape(inner):
                 return low, _both(Op.MAX, low, high)
         (a, b), (c, d) = self(e.args[0]), self(e.args[1])
         if e.op is Op.MIN:
@@ -213,6 +212,17 @@ class Intervals:
         return low, high
 
 
+class DriverIntervals(Intervals):
+    """Bounds that read no array, so that the driver can work them out.
+
+    Unrolling and inlining turn `shift[c]` into `shift[0]`. That has one value throughout a call,
+    but the prelude does not compute it, so it is bounded as `shift[c]` was.
+    """
+
+    def is_point(self, e: Expr) -> bool:
+        return e.is_uniform and not e.mask & MEMORY
+
+
 def as_clamp(e: Expr) -> tuple[Expr, Expr | None, Expr | None] | None:
     """`(inner, low, high)` if `e` holds a varying value between uniform limits, or at one."""
     limits: dict[Op, Expr] = {}
@@ -224,6 +234,18 @@ def as_clamp(e: Expr) -> tuple[Expr, Expr | None, Expr | None] | None:
             limit = minimum(limit, limits[Op.MIN])
         limits[e.op], e = limit, inner
     return (e, limits.get(Op.MAX), limits.get(Op.MIN)) if limits else None
+
+
+def is_clamped(e: Expr) -> bool:
+    """Whether it is an integer that is clamped at both ends, to limits that read no array."""
+    _, low, high = (e.type == I32 and as_clamp(e)) or (e, None, None)
+    return low is not None and high is not None and not (low.mask | high.mask) & MEMORY
+
+
+def may_escape(e: Expr) -> bool:
+    """Whether NaN in the data could take a value anywhere, whatever its intervals say."""
+    is_open = any(is_steered(atom) and not is_clamped(atom) for atom in e.form[0])
+    return is_open and e.range[1] - e.range[0] > 1 << 30
 
 
 def ranges_of(box: Sequence[Range], domain: Sequence[Range] = ()) -> dict[Expr, Range]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from enum import StrEnum, auto
 from hashlib import blake2b
 from typing import Any, NamedTuple
@@ -19,12 +20,68 @@ class Kind(StrEnum):
     INPUT = auto()  # an array whose box is `domain`
     SCALAR = auto()  # an input passed by value
     MAP = auto()  # `values` at each point
-    FOLD = auto()  # `values`, combined by the op `attr` with all writes over `domain`, in any order
+    FOLD = auto()  # `values`, combined by `op` with all writes over `domain`, in any order
     LOOP = auto()  # `values`, then overwritten by the writes for each point of `domain` in order
     SCAN = auto()  # a loop that writes each place once, and uses only places already written
 
 
-PINNED = "pinned"  # a map's attr: stored once, so that all its readers see the same bits
+class Role(StrEnum):
+    """How a Func is to be held. Passes give these roles, and the scheduler carries them out."""
+
+    PINNED = auto()  # a map that is stored once, so that all its readers see the same bits
+    PACKED = auto()  # a map that is computed in vectors of pixels, and stored as packs
+    BY_PIXEL = auto()  # a map whose vectors run across a pack, and that is stored as planes
+    PRIVATE = (
+        auto()
+    )  # a fold whose last dimension is a task, which takes its own part of the domain
+    PATCHED = auto()  # a scatter that each task adds up in a patch of the target
+    COLLECTED = auto()  # a map that reads a patched scatter, and so adds up its patches
+
+
+@dataclass(frozen=True)
+class Mark:
+    """Keeps a map apart from equal ones, so that a transform can find it again."""
+
+    key: Hashable
+
+
+@dataclass(frozen=True)
+class Argument:
+    """An input that the caller passes."""
+
+    position: int
+
+
+@dataclass(frozen=True)
+class Computed:
+    """A scalar that a program's prelude computes."""
+
+    position: int
+
+
+@dataclass(frozen=True)
+class Blank:
+    """An input that stands for a Func which is filled in before the program is scheduled."""
+
+    key: Hashable
+
+
+@dataclass(frozen=True)
+class Operand:
+    """In a stage's code: one of the buffers that it is called with."""
+
+    position: int
+
+
+@dataclass(frozen=True)
+class InRegisters:
+    """In a stage's code: one value of an earlier nest, which is computed in the reader's loop."""
+
+    nest: int
+    component: int
+
+
+Origin = Argument | Computed | Blank | Operand | InRegisters
 
 
 class Write(NamedTuple):
@@ -33,18 +90,23 @@ class Write(NamedTuple):
     index: tuple[Expr, ...]  # type: ignore[assignment]
     values: tuple[Expr, ...]
 
+    def map_exprs(self, change: Callable[[Expr], Expr]) -> Write:
+        return Write(tuple(map(change, self.index)), tuple(map(change, self.values)))
+
 
 class Func:
     __slots__ = (
         "__weakref__",
-        "attr",
         "digest",
         "domain",
         "kind",
         "mask",
         "name",
+        "op",
+        "origin",
         "rank",
         "reads",
+        "role",
         "types",
         "values",
         "writes",
@@ -56,7 +118,9 @@ class Func:
     values: tuple[Expr, ...]
     domain: Box  # dimension 0 runs fastest
     writes: tuple[Write, ...]
-    attr: Any
+    op: Op | None  # of a fold
+    origin: Origin | None  # of an input
+    role: Role | Mark | None
     mask: int  # what a read of this Func depends on
     digest: bytes
     reads: tuple[Expr, ...] | None  # filled in by `walk.reads_of`
@@ -64,6 +128,11 @@ class Func:
     @property
     def type(self) -> Type:
         return self.types[0]
+
+    @property
+    def fold_op(self) -> Op:
+        assert self.op is not None
+        return self.op
 
     @property
     def is_input(self) -> bool:
@@ -104,21 +173,18 @@ class Func:
 
     def map_exprs(self, change: Callable[[Expr], Expr]) -> Func:
         values = tuple(map(change, self.values))
-        return self.replace(
-            types=tuple(v.type for v in values) or self.types,
-            values=values,
-            domain=tuple((change(low), change(high)) for low, high in self.domain),
-            writes=tuple(
-                Write(tuple(map(change, w.index)), tuple(map(change, w.values)))
-                for w in self.writes
-            ),
-        )
+        domain = tuple((change(low), change(high)) for low, high in self.domain)
+        writes = tuple(write.map_exprs(change) for write in self.writes)
+        if values == self.values and domain == self.domain and writes == self.writes:
+            return self
+        types = tuple(v.type for v in values) or self.types
+        return self.replace(types=types, values=values, domain=domain, writes=writes)
 
     def __repr__(self) -> str:
         return f"<{self.kind} {self.name}>"
 
 
-_FIELDS = ("kind", "name", "rank", "types", "values", "domain", "writes", "attr")
+_FIELDS = ("kind", "name", "rank", "types", "values", "domain", "writes", "op", "origin", "role")
 _interned: weakref.WeakValueDictionary[tuple, Func] = weakref.WeakValueDictionary()
 
 
@@ -130,9 +196,12 @@ def make(
     values: Sequence[Expr] = (),
     domain: Sequence[Range] = (),
     writes: Sequence[Write] = (),
-    attr: Any = None,
+    op: Op | None = None,
+    origin: Origin | None = None,
+    role: Role | Mark | None = None,
 ) -> Func:
-    key = (kind, name, rank, tuple(types), tuple(values), tuple(domain), tuple(writes), attr)
+    tags = op, origin, role
+    key = (kind, name, rank, tuple(types), tuple(values), tuple(domain), tuple(writes), *tags)
     f = _interned.get(key)
     if f is not None:
         return f
@@ -144,7 +213,7 @@ def make(
     f.mask = (kind is not Kind.SCALAR) * MEMORY
     if f.is_input or any(e.mask & DATA for e in exprs):
         f.mask |= DATA
-    header = repr((kind, rank, f.types, len(f.domain), len(f.writes), attr)).encode()
+    header = repr((kind, rank, f.types, len(f.domain), len(f.writes), tags)).encode()
     f.digest = blake2b(b"".join([header, *(e.digest for e in exprs)]), digest_size=16).digest()
     _interned[key] = f
     return f
@@ -158,16 +227,16 @@ def extent(ends: Range) -> Expr:
     return ends[1] - ends[0] + 1
 
 
-def array(name: str, type: Type, extents: Sequence[Expr], slot: Any) -> Func:
-    return make(Kind.INPUT, name, len(extents), [type], domain=box_of(extents), attr=slot)
+def array(name: str, type: Type, extents: Sequence[Expr], origin: Origin) -> Func:
+    return make(Kind.INPUT, name, len(extents), [type], domain=box_of(extents), origin=origin)
 
 
-def scalar(name: str, type: Type, slot: Any) -> Func:
-    return make(Kind.SCALAR, name, 0, [type], attr=slot)
+def scalar(name: str, type: Type, origin: Origin) -> Func:
+    return make(Kind.SCALAR, name, 0, [type], origin=origin)
 
 
-def define(name: str, rank: int, value: Expr, attr: Any = None) -> Func:
-    return make(Kind.MAP, name, rank, [value.type], [value], attr=attr)
+def define(name: str, rank: int, value: Expr, role: Role | Mark | None = None) -> Func:
+    return make(Kind.MAP, name, rank, [value.type], [value], role=role)
 
 
 def identity(op: Op, type: Type) -> Expr:

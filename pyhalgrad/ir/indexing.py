@@ -1,8 +1,8 @@
 """Put reads into the forms that bounds analysis and transposition work best on."""
 
-from .bounds import Intervals, as_clamp
-from .expr import DATA, MEMORY, VARYING, Expr, free_variables, var
-from .func import Func, Kind, define
+from .bounds import Intervals, as_clamp, is_clamped, may_escape
+from .expr import DATA, MEMORY, VARYING, Expr, free_variables
+from .func import Func, Kind
 from .simplify import all_of, maximum, minimum, operands, select
 from .types import I32, Op
 from .walk import Rewriter, Transformer, inlined, is_gather, is_steered, postorder
@@ -23,21 +23,26 @@ def is_affine(index: Expr) -> bool:
 
 
 def is_plain(index: Expr) -> bool:
-    """Whether an index has only sums, limits, selections and constant multiples and parts.
+    """Whether Halide can bound an index. A kernel clamps any other into the box that it reads.
 
-    Halide can bound such an index. A kernel clamps any other into the box that it reads.
+    It may have sums, limits, selections, constant multiples and parts, and clamps of data.
     """
-    found = postorder([index], lambda e: e.args if e.mask & VARYING else ())
-    return all(
+    found = postorder([index], lambda e: e.args if e.mask & VARYING and not _is_held(e) else ())
+    return index.op is not Op.INSIDE and all(
         e.op in _PLAIN or (e.op in (Op.MUL, Op.DIV, Op.MOD) and e.args[1].op is Op.CONST)
         for e in found
         if e.mask & VARYING
     )
 
 
+def _is_held(e: Expr) -> bool:
+    """Whether it is a clamp of data, so that its bounds are the clamp's own."""
+    return is_clamped(e) and may_escape((as_clamp(e) or [e])[0])
+
+
 def is_view(f: Func) -> bool:
     """Whether `f` only picks elements of another Func, by position."""
-    if f.kind is not Kind.MAP or f.attr is not None:
+    if f.kind is not Kind.MAP or f.role is not None:
         return False
     value = f.values[0]
     return value.op is Op.READ and not any(map(is_gather, value.args))
@@ -49,7 +54,7 @@ def _is_bounded(index: Expr) -> bool:
 
 def _opened(index: Expr, memory: bool) -> Expr:
     def rule(e: Expr, args: tuple[Expr, ...]) -> Expr | None:
-        if e.op is not Op.READ or e.func.kind is not Kind.MAP or e.func.attr is not None:
+        if e.op is not Op.READ or e.func.kind is not Kind.MAP or e.func.role is not None:
             return None
         return inlined(e.func, args) if memory or not e.func.values[0].mask & MEMORY else None
 
@@ -105,23 +110,6 @@ def bound_selects() -> Transformer:
         return select(test, _limited(a, test), _limited(b, otherwise))
 
     return Transformer(on_expr=on_expr)
-
-
-def outline_clamps() -> Transformer:
-    """`f[clamp(x + 1)]` becomes `f_padded[x + 1]`, which all of a stencil's taps then share."""
-
-    def on_read(f: Func, component: int, index: tuple[Expr, ...]) -> Expr | None:
-        outer, inner = list(index), [var(d) for d in range(f.rank)]
-        for d, parts in enumerate(map(as_clamp, index)):
-            if parts and is_affine(parts[0]):
-                outer[d], low, high = parts
-                inner[d] = inner[d] if high is None else minimum(inner[d], high)
-                inner[d] = inner[d] if low is None else maximum(inner[d], low)
-        if tuple(outer) == index:
-            return None
-        return define(f"{f.name}_padded", f.rank, f.read(inner, component))[outer]
-
-    return Transformer(on_read=on_read, on_func=lambda old, new: unwrapped(new))
 
 
 def unwrapped(f: Func) -> Func:

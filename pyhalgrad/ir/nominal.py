@@ -81,3 +81,8 @@ def is_long(ends: Range) -> bool:
     """Whether a range grows with the job, and so is worth dividing among threads and lanes."""
     doubled = _estimate(ends[1])[1] - _estimate(ends[0])[1] + 1
     return doubled >= _LONG or doubled > 1.25 * nominal_extent(ends)
+
+
+def is_wide(ends: Range) -> bool:
+    """Whether a dimension can fill vectors. A batch is long, but often has just a few items."""
+    return is_long(ends) and nominal_extent(ends) > 8

@@ -65,7 +65,7 @@ def show_func(f: Func) -> str:
     lines = [f"{head} = {'; '.join(map(show, f.values))}"]
     if f.kind is not Kind.MAP:
         lines.append(f"  {f.kind} over {show_box(f.domain)}:")
-    sign = f"{f.attr}=" if f.kind is Kind.FOLD else "="
+    sign = f"{f.op}=" if f.kind is Kind.FOLD else "="
     for index, values in f.writes:
         lines.append(f"    [{', '.join(map(show, index))}] {sign} {'; '.join(map(show, values))}")
     return "\n".join(lines)

@@ -22,8 +22,8 @@ def apply(op: Op, *args: Expr) -> Expr:
     type = BOOL if op in PREDICATES else args[-1 if op in (Op.SELECT, Op.SCRUB) else 0].type
     if op is Op.SELECT:
         return select(*args)
-    if op is Op.WIDEN:
-        return node(op, F64, args)
+    if op is Op.WIDEN or op is Op.INSIDE:
+        return node(op, F64 if op is Op.WIDEN else I32, args)
     if args[0].type == I32 and (simpler := _integer(op, args[0], args[-1])) is not None:
         return simpler
     is_constant = all(arg.op is Op.CONST for arg in args)

@@ -71,6 +71,7 @@ class Op(StrEnum):
     ROUNDED = auto()  # its float operand, which is not to fuse with a sum
     WIDEN = auto()  # a sum's float32 term as float64; a few may first be added up as float32
     PROMISE = auto()  # (index, low, high): index, which is known to lie between the two
+    INSIDE = auto()  # its operand as an index, clamped into whatever box the array is held on
     READ = auto()
     SELF = auto()  # a read of the enclosing scan's or loop's own state
     CAST = auto()

@@ -1,13 +1,15 @@
-"""The rules that well-formed IR keeps. Every program is checked before it is scheduled."""
+"""The rules that well-formed IR keeps. Every program is checked after each pass."""
 
+import weakref
 from collections.abc import Iterable
 
 from .expr import STATE, VARS, Expr, rvar, var
 from .func import Func, Kind
 from .types import ANNOTATIONS, BOOL, I32, Op
-from .walk import funcs, nodes
+from .walk import nodes, postorder, producers
 
 _MIXED = ANNOTATIONS | {Op.CAST, Op.WIDEN, Op.REINTERPRET, Op.SCRUB, Op.SHIFT_LEFT, Op.SHIFT_RIGHT}
+_verified: weakref.WeakSet[Func] = weakref.WeakSet()  # along with all that they read
 
 
 def _is_well_typed(e: Expr) -> bool:
@@ -37,6 +39,7 @@ def _fault(f: Func) -> str | None:
 
 
 def verify(outputs: Iterable[Func]) -> None:
-    for f in funcs(outputs):
-        if fault := _fault(f):
+    for f in postorder(outputs, lambda f: () if f in _verified else producers(f)):
+        if f not in _verified and (fault := _fault(f)):
             raise AssertionError(f"malformed IR in '{f.name}': {fault}")
+        _verified.add(f)

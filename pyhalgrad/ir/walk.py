@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from .expr import DATA, MEMORY, STATE, VARS, Expr, free_variables, rvar, var, variables
-from .func import Func, Kind, define
+from .func import Func, Kind, Role, define
 from .simplify import rebuild
 from .types import Op
 
@@ -121,11 +121,11 @@ def replace_state(change: Callable[[int, tuple[Expr, ...]], Expr]) -> Rewriter:
     return Rewriter(lambda e, args: change(e.attr, args) if e.op is Op.SELF else None, STATE)
 
 
-def outline(name: str, e: Expr, attr: object = None, first: Sequence[Expr] = ()) -> Expr:
+def outline(name: str, e: Expr, role: Role | None = None, first: Sequence[Expr] = ()) -> Expr:
     """`e` as a read of a new map over the variables that it uses, led by those of `first`."""
     used = sorted(free_variables(e), key=lambda v: [*first, v].index(v))
     body = substitute(e, {v: var(d) for d, v in enumerate(used)})
-    return define(name, len(used), body, attr)[used]
+    return define(name, len(used), body, role)[used]
 
 
 def loop_order(f: Func) -> list[Expr]:

@@ -20,14 +20,14 @@ int PHG_GUARDED_RUN(phg_call *call, void *module, const char *name, int x, int y
     return PHG_RUN(call, module, name, x, y, z, width, height, depth, shared, sizes, args, is_buffer);
 }
 
-int phg_run(phg_call *call, phg_tile tile, void *frame, int64_t tiles, int64_t tasks, double work) {
-    if (!tile(call, frame, 0, 0) && !call->error[0]) return PHG_OK;
+int phg_run(phg_call *call, int kernel, phg_tile tile, void *frame, int64_t tiles, int64_t tasks, double work) {
+    if (!tile(call, frame, 0, 0, true) && !call->error[0]) return PHG_OK;
     return strstr(call->error, "OUT_OF_MEMORY") ? PHG_NO_MEMORY : PHG_FAILED;
 }
 
-halide_buffer_t *phg_crop(phg_buffer *part, const phg_buffer *whole, const int64_t *box) {
-    return (halide_buffer_t *)&whole->raw;
-}
+halide_buffer_t *phg_crop(halide_buffer_t *part, halide_buffer_t *whole, const int64_t *box) { return whole; }
+
+void phg_end_stage(void *context, int stage) {}
 
 void phg_release(phg_call *call, phg_buffer *b) {
     if (b->block) phg_forget(call, b->block);

@@ -43,24 +43,42 @@ void phg_release(phg_call *call, phg_buffer *b) {
 
 void phg_forget(phg_call *call, void *kept) { phg_give_back(kept); }
 
-halide_buffer_t *phg_crop(phg_buffer *part, const phg_buffer *whole, const int64_t *box) {
-    part->raw = whole->raw;
-    part->raw.dim = part->dim;
-    for (int d = 0; d < whole->raw.dimensions; d++) {
+halide_buffer_t *phg_crop(halide_buffer_t *part, halide_buffer_t *whole, const int64_t *box) {
+    *part = *whole;
+    part->dim = (halide_dimension_t *)(part + 1);
+    for (int d = 0; d < whole->dimensions; d++) {
         halide_dimension_t dim = whole->dim[d];
-        part->raw.host += (box[2 * d] - dim.min) * dim.stride * ((whole->raw.type.bits + 7) / 8);
+        part->host += (box[2 * d] - dim.min) * dim.stride * ((whole->type.bits + 7) / 8);
         dim.min = (int32_t)box[2 * d];
         dim.extent = (int32_t)phg_max(box[2 * d + 1] - box[2 * d] + 1, 0);
         part->dim[d] = dim;
     }
-    return &part->raw;
+    return part;
 }
 
-/* Set one slice of the outermost dimension. */
-void phg_fill(const phg_buffer *b, int64_t slice, const void *value) {
-    size_t bytes = (b->raw.type.bits + 7) / 8, size = b->dim[b->raw.dimensions - 1].stride * bytes;
-    uint8_t *start = b->raw.host + (slice - b->dim[b->raw.dimensions - 1].min) * size;
-    memset(start, 0, size);
-    if (memcmp(start, value, bytes))
-        for (size_t i = 0; i < size; i += bytes) memcpy(start + i, value, bytes);
+void phg_fill(const phg_buffer *b, const void *value) {
+    halide_dimension_t last = b->dim[b->raw.dimensions - 1];
+    size_t bytes = (b->raw.type.bits + 7) / 8, size = (size_t)last.stride * last.extent * bytes;
+    memset(b->raw.host, 0, size);
+    if (size && memcmp(b->raw.host, value, bytes))
+        for (size_t i = 0; i < size; i += bytes) memcpy(b->raw.host + i, value, bytes);
+}
+
+/* Dense, but for `row` elements of room along one dimension, if that is not 0. It gives the bytes. */
+double phg_lay_out(halide_buffer_t *b, int type, int rank, const int64_t *box, int row_dimension, int64_t row) {
+    *b = (halide_buffer_t){.type = {type >> 8, type & 255, 1}, .dimensions = rank, .dim = (halide_dimension_t *)(b + 1)};
+    double stride = 1;
+    for (int d = 0; d < rank; d++) {
+        int64_t extent = phg_max(box[2 * d + 1] - box[2 * d] + 1, 0);
+        b->dim[d] = (halide_dimension_t){(int32_t)box[2 * d], (int32_t)extent, stride > INT32_MAX ? 0 : (int32_t)stride, 0};
+        if (stride > INT32_MAX || extent > INT32_MAX) return INFINITY;
+        stride *= d == row_dimension && row ? row : extent;
+    }
+    return stride * (((type & 255) + 7) / 8);
+}
+
+void phg_take_storage(void *context, halide_buffer_t *b, int type, int rank, const int64_t *box,
+                      int row_dimension, int64_t row) {
+    double bytes = phg_lay_out(b, type, rank, box, row_dimension, row);
+    b->host = phg_tile_memory(context, bytes);
 }

@@ -39,7 +39,7 @@ static PyObject *allocate(PyObject *module, PyObject *size) {
 typedef struct { char *to; const char *from; int64_t size; } copy_job;
 #define COPY_CHUNK (1 << 20)
 
-static int copy_chunk(void *user_context, void *frame, int64_t tile, int64_t task) {
+static int copy_chunk(void *user_context, void *frame, int64_t tile, int64_t task, bool is_last) {
     copy_job *j = frame;
     int64_t start = tile * COPY_CHUNK;
     memcpy(j->to + start, j->from + start, phg_min(COPY_CHUNK, j->size - start));
@@ -52,22 +52,22 @@ static PyObject *copy(PyObject *module, PyObject *args) {
     if (!PyArg_ParseTuple(args, "w*y*i", &to, &from, &call.threads)) return NULL;
     copy_job j = {to.buf, from.buf, phg_min(to.len, from.len)};
     Py_BEGIN_ALLOW_THREADS
-    phg_run(&call, copy_chunk, &j, (j.size + COPY_CHUNK - 1) / COPY_CHUNK, 0, j.size / 4.0);
+    phg_run(&call, 0, copy_chunk, &j, (j.size + COPY_CHUNK - 1) / COPY_CHUNK, 0, j.size / 4.0);
     Py_END_ALLOW_THREADS
     PyBuffer_Release(&to);
     PyBuffer_Release(&from);
     Py_RETURN_NONE;
 }
 
-/* call(entry, args, sizes, tape, phase, threads, context, stream): None, or (status, values, text).
+/* call(entry, args, sizes, tape, phase, threads, context, stream[, timings]): None, or (status, values, text).
    Each of `args` is a contiguous buffer, an address, or a float. It raises what a signal's handler does. */
 static PyObject *call(PyObject *module, PyObject *arguments) {
-    unsigned long long entry, context, stream;
+    unsigned long long entry, context, stream, timings = 0;
     PyObject *items, *result = NULL;
     Py_buffer sizes, tape;
     phg_call c = {0};
-    if (!PyArg_ParseTuple(arguments, "KO!y*y*iiKK", &entry, &PyList_Type, &items, &sizes, &tape,
-                          &c.phase, &c.threads, &context, &stream))
+    if (!PyArg_ParseTuple(arguments, "KO!y*y*iiKK|K", &entry, &PyList_Type, &items, &sizes, &tape,
+                          &c.phase, &c.threads, &context, &stream, &timings))
         return NULL;
     Py_ssize_t count = PyList_GET_SIZE(items), held = 0;
     struct { Py_buffer view; double number; } *slots = PyMem_Calloc(count + 1, sizeof *slots);
@@ -89,6 +89,7 @@ static PyObject *call(PyObject *module, PyObject *arguments) {
         c.tape = tape.buf;
         c.context = (void *)(uintptr_t)context;
         c.stream = (void *)(uintptr_t)stream;
+        c.timings = (phg_timing *)(uintptr_t)timings;
         c.poll = phg_poll_python;
         c.caller = PyEval_SaveThread();
         int status = ((int (*)(phg_call *))(uintptr_t)entry)(&c);
@@ -106,6 +107,7 @@ static PyObject *call(PyObject *module, PyObject *arguments) {
 }
 
 static PyObject *cpu_count(PyObject *module, PyObject *unused) { return PyLong_FromLong(phg_cpu_count()); }
+static PyObject *bytes_in_use(PyObject *module, PyObject *unused) { return PyLong_FromLongLong(phg_bytes_in_use()); }
 static PyObject *memory_limit(PyObject *module, PyObject *unused) { return PyLong_FromLongLong(phg_memory_limit()); }
 static PyObject *memory_room(PyObject *module, PyObject *unused) { return PyLong_FromLongLong(phg_memory_room()); }
 
@@ -124,6 +126,7 @@ static PyMethodDef methods[] = {
      "function(argument), whose long calls run poll(); if that raises, on_error(error, argument)."},
     {"count_interrupts", phg_count_interrupts, METH_NOARGS, "How many SIGINTs have been seen."},
     {"cpu_count", cpu_count, METH_NOARGS, "The CPUs that this process may keep busy."},
+    {"bytes_in_use", bytes_in_use, METH_NOARGS, "The bytes of the pool's blocks that are taken."},
     {"memory_limit", memory_limit, METH_NOARGS, "The bytes of the machine or of the container."},
     {"memory_room", memory_room, METH_NOARGS, "The bytes left under a container's limit."},
     {"take_limits_from", take_limits_from, METH_O, "Read the limits from a folder like /proc/self."},

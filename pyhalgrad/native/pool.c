@@ -132,6 +132,8 @@ void phg_give_back(void *block) {
     pthread_mutex_unlock(&lock);
 }
 
+int64_t phg_bytes_in_use(void) { return __atomic_load_n(&live_bytes, __ATOMIC_RELAXED); }
+
 static void before_fork(void) { pthread_mutex_lock(&lock); }
 static void after_fork(void) { pthread_mutex_unlock(&lock); }
 

@@ -27,6 +27,7 @@ typedef struct {
     void *frame;
     int64_t tiles, tasks, next;
     int is_private, threads, status;
+    phg_timing *timing;
     int64_t deadline; /* if not 0, no task is claimed after it */
 } job;
 
@@ -38,16 +39,24 @@ typedef struct {
     volatile sig_atomic_t in_kernel;
     jmp_buf way_out;
     pthread_t thread;
+    int64_t clock; /* in a profile, when its last stage ended */
     int count, capacity;
     slot *held, first_slots[FIRST_SLOTS];
 } worker;
 
-enum { OUT_OF_MEMORY = 1, STOPPED };
 
 static int64_t now_ms(void) {
     struct timespec t;
     clock_gettime(CLOCK_MONOTONIC_COARSE, &t);
     return (int64_t)t.tv_sec * 1000 + t.tv_nsec / 1000000;
+}
+
+/* What has passed since `*since`, which then becomes now. */
+static int64_t lap_ns(int64_t *since) {
+    struct timespec t;
+    clock_gettime(CLOCK_MONOTONIC, &t);
+    int64_t before = *since;
+    return (*since = (int64_t)t.tv_sec * 1000000000 + t.tv_nsec) - before;
 }
 
 static void set_in_kernel(worker *w, int value) {
@@ -56,9 +65,22 @@ static void set_in_kernel(worker *w, int value) {
     __atomic_signal_fence(__ATOMIC_SEQ_CST);
 }
 
+static void give_up(job *j, int status) {
+    __atomic_store_n(&j->status, status, __ATOMIC_RELAXED);
+    __atomic_store_n(&j->next, j->tasks, __ATOMIC_RELAXED);
+}
+
+void phg_abandon(void *context, int status) {
+    worker *w = context;
+    set_in_kernel(w, 0);
+    if (status == PHG_NO_MEMORY) halide_error(w, "cannot allocate a tile's working memory");
+    give_up(w->job, status);
+    longjmp(w->way_out, 1);
+}
+
 /* Kernels have no assertions, so they would use a null pointer. */
 static void *or_abandon(worker *w, void *block) {
-    if (!block) longjmp(w->way_out, OUT_OF_MEMORY);
+    if (!block) phg_abandon(w, PHG_NO_MEMORY);
     return block;
 }
 
@@ -91,6 +113,18 @@ void *halide_malloc(void *user_context, size_t size) {
     return best->block;
 }
 
+void *phg_tile_memory(void *context, double bytes) {
+    if (bytes > 1e15) phg_abandon(context, PHG_NO_MEMORY);
+    if (bytes > INT32_MAX && !((worker *)context)->job->call->large) phg_abandon(context, PHG_NEEDS_LARGE);
+    return halide_malloc(context, (size_t)bytes);
+}
+
+void phg_end_stage(void *context, int stage) {
+    worker *w = context;
+    phg_timing *t = w->job->timing;
+    if (t) __atomic_fetch_add(&t->stages[phg_min(stage, PHG_TIMED_STAGES - 1)], lap_ns(&w->clock), __ATOMIC_RELAXED);
+}
+
 void halide_free(void *user_context, void *block) {
     worker *w = user_context;
     for (int i = 0; i < w->count; i++)
@@ -112,34 +146,32 @@ static int64_t claim(job *j, int64_t *first) {
     return phg_min(*first + count, j->tasks);
 }
 
-static void give_up(job *j, int status) {
-    __atomic_store_n(&j->status, status, __ATOMIC_RELAXED);
-    __atomic_store_n(&j->next, j->tasks, __ATOMIC_RELAXED);
+static void note_task(job *j, int64_t task, int64_t time) {
+    int64_t slot = j->tasks > PHG_TIMED_TASKS ? task * PHG_TIMED_TASKS / j->tasks : task;
+    __atomic_fetch_add(&j->timing->tasks[slot], time, __ATOMIC_RELAXED);
+    if (task == j->tasks - 1) j->timing->bytes = phg_bytes_in_use();
 }
 
 static int run_tasks(worker *w, job *j) {
     for (int64_t task, last; (last = claim(j, &task)) > task;)
         for (; task < last; task++) {
-            if (j->is_private) j->tile(w, j->frame, -1, task);
+            if (j->timing) lap_ns(&w->clock);
+            int64_t started = w->clock;
             int64_t tile = j->is_private ? task * j->tiles / j->tasks : task;
             int64_t end = j->is_private ? (task + 1) * j->tiles / j->tasks : task + 1;
             for (; tile < end; tile++)
-                if (j->tile(w, j->frame, tile, task)) return PHG_FAILED;
+                if (j->tile(w, j->frame, tile, task, tile + 1 == end)) return PHG_FAILED;
+            if (j->timing) note_task(j, task, lap_ns(&started));
         }
     return PHG_OK;
 }
 
 static void work(worker *w) {
-    w->held = w->first_slots, w->count = 0, w->capacity = FIRST_SLOTS;
-    switch (setjmp(w->way_out)) {
-    case 0:
+    w->held = w->first_slots, w->count = 0, w->capacity = FIRST_SLOTS, w->clock = 0;
+    if (!setjmp(w->way_out)) {
         set_in_kernel(w, 1);
         if (run_tasks(w, w->job)) give_up(w->job, PHG_FAILED);
         set_in_kernel(w, 0);
-        break;
-    case OUT_OF_MEMORY:
-        halide_error(w, "cannot allocate a tile's working memory");
-        give_up(w->job, PHG_NO_MEMORY);
     }
     while (w->count) phg_give_back(w->held[--w->count].block);
     if (w->held != w->first_slots) free(w->held);
@@ -185,7 +217,7 @@ static void leave_kernel(int number, siginfo_t *info, void *context) {
     worker *w = info->si_value.sival_ptr;
     if (!w->in_kernel) return;
     w->in_kernel = 0;
-    longjmp(w->way_out, STOPPED);
+    longjmp(w->way_out, 1);
 }
 
 static int joined_within(worker *w, int ms) {
@@ -256,16 +288,27 @@ static int run_long(job *j) {
     return status;
 }
 
-/* With `tasks`, each task gets a fixed run of tiles, after a call for tile -1 to clear its sums. */
-int phg_run(phg_call *call, phg_tile tile, void *frame, int64_t tiles, int64_t tasks, double cost) {
+static int run(job *j, double cost) {
+    int64_t useful = phg_min(j->tasks, 1 + phg_whole(cost / PARALLEL_WORK, 1e6));
+    j->threads = (int)phg_max(phg_min(j->call->threads, useful), 1);
+    if (cost > LONG_WORK && cost > LONG_WORK * phg_min(j->threads, phg_cpu_count())) return run_long(j);
+    j->deadline = j->tasks > 1 ? now_ms() + OVERDUE_MS : 0;
+    run_short(j);
+    return j->next < j->tasks ? run_long(j) : j->status;
+}
+
+/* With `tasks`, each task gets a fixed run of tiles. Otherwise each tile is a task. */
+int phg_run(phg_call *call, int kernel, phg_tile tile, void *frame, int64_t tiles, int64_t tasks, double cost) {
     if (is_interrupted(call)) return PHG_INTERRUPTED;
     job j = {call, tile, frame, tiles, tasks ? tasks : tiles, 0, tasks > 0};
-    int64_t useful = phg_min(j.tasks, 1 + phg_whole(cost / PARALLEL_WORK, 1e6));
-    j.threads = (int)phg_max(phg_min(call->threads, useful), 1);
-    if (cost > LONG_WORK && cost > LONG_WORK * phg_min(j.threads, phg_cpu_count())) return run_long(&j);
-    j.deadline = j.tasks > 1 ? now_ms() + OVERDUE_MS : 0;
-    run_short(&j);
-    return j.next < j.tasks ? run_long(&j) : j.status;
+    if (!call->timings) return run(&j, cost);
+    int64_t started = 0;
+    j.timing = &call->timings[kernel];
+    lap_ns(&started);
+    int status = run(&j, cost);
+    j.timing->wall += lap_ns(&started);
+    j.timing->runs += status != PHG_SPREAD;
+    return status;
 }
 
 static void before_fork(void) {

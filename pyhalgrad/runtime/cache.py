@@ -25,7 +25,17 @@ from . import folders
 _DEFAULT_MEGABYTES = 1024
 _WORK_BYTES = 64 << 20  # A disk with less room than this is a last resort for compiling on.
 _SEAL = 16  # bytes
-_COMPILER = ("ir", "ad", "schedule", "backend", "tracing", "runtime", "native")
+_COMPILER = (
+    "ir",
+    "ad",
+    "frontend",
+    "passes",
+    "schedule",
+    "codegen",
+    "tracing",
+    "runtime",
+    "native",
+)
 
 
 def directory() -> Path:
@@ -55,6 +65,7 @@ def _bound() -> float:
 def compiler_version() -> bytes:
     package = Path(__file__).parent.parent
     paths = [p for part in _COMPILER for p in sorted((package / part).glob("*.*"))]
+    paths += [package / "compile.py", package / "machine.py"]
     sources = (p.read_bytes() for p in paths if p.suffix in (".py", ".c", ".h"))
     return blake2b(b"".join(sources)).digest()
 
@@ -92,19 +103,18 @@ def fetch(path: Path) -> bool:
     return content is not None
 
 
-def publish(path: Path) -> None:
-    """Add a copy of a finished file from a work folder, if the cache can take it."""
-    content = path.read_bytes()
+def publish(*paths: Path) -> None:
+    """Add copies of finished files from a work folder, if the cache can take them."""
+    contents = {path: path.read_bytes() for path in paths}
     try:
         directory().mkdir(parents=True, exist_ok=True)
         with folders.work_folder(directory()) as folder:
-            with (folder / path.name).open("wb") as file:
-                file.write(content + _seal(path, content))
-                file.flush()
-                os.fsync(file.fileno())
-            # On NFS, replacing a library would take it from another machine that has it loaded.
-            if path.suffix == ".json" or not find(path.name):
-                (folder / path.name).replace(directory() / path.name)
+            for path, content in contents.items():
+                # A crash may leave it torn, which its seal, or the JSON parser, then shows.
+                (folder / path.name).write_bytes(content + _seal(path, content))
+                # On NFS, replacing a library would take it from another machine that has it loaded.
+                if path.suffix == ".json" or not find(path.name):
+                    (folder / path.name).replace(directory() / path.name)
     except FileNotFoundError:  # The cache was deleted meanwhile.
         pass
     except OSError as error:

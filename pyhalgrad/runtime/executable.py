@@ -9,6 +9,8 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from .. import _native  # type: ignore[attr-defined]
 from .threads import get_num_threads
 
@@ -21,25 +23,31 @@ class NeedsLargeBuffersError(Exception):
     """A buffer is over 2 GiB, which takes kernels with 64-bit offsets."""
 
 
+# A kernel's phg_timing, as native/runtime.h lays it out.
+TIMING = np.dtype(
+    [("runs", "i8"), ("wall", "i8"), ("bytes", "i8"), ("stages", "i8", 256), ("tasks", "i8", 1024)]
+)
+
+
 class _Watch(threading.local):
-    used: list["Executable"] | None = None
+    used: dict["Executable", np.ndarray] | None = None
 
 
 _watch = _Watch()
 
 
 @contextlib.contextmanager
-def watching() -> Iterator[list["Executable"]]:
-    """Note each executable that this thread calls."""
-    _watch.used = []
+def watching() -> Iterator[dict["Executable", np.ndarray]]:
+    """Note each executable that this thread calls, with the timings of its kernels."""
+    outer, _watch.used = _watch.used, {}
     try:
         yield _watch.used
     finally:
-        _watch.used = None
+        _watch.used = outer
 
 
 class Executable:
-    """`info` holds the program's "sizes", "requirements", "tape", "unread" and "warnings"."""
+    """`info` holds the program's "sizes", "requirements", "tape", "kernels", "unread" and "warnings"."""
 
     origin: tuple[Any, Any]  # the structure and the target that it was found by
 
@@ -62,10 +70,14 @@ class Executable:
         queue: tuple[int, int] = HOST,
     ) -> None:
         """`args` are the inputs and then the outputs: buffers, addresses or Python floats."""
-        if _watch.used is not None:
-            _watch.used.append(self)
+        timings = 0
+        if _watch.used is not None and (tape is None or tape.address == self.address):
+            blank = np.zeros(len(self.info["kernels"]), TIMING)
+            timings = _watch.used.setdefault(self, blank).ctypes.data
         address, slots = (self.address, b"") if tape is None else (tape.address, tape.slots)
-        failure = _native.call(address, args, sizes, slots, phase, get_num_threads(), *queue)
+        failure = _native.call(
+            address, args, sizes, slots, phase, get_num_threads(), *queue, timings
+        )
         if failure:
             raise self.error(
                 failure[0], struct.unpack("8d", failure[1]), failure[2].decode(errors="replace")

@@ -22,7 +22,7 @@ _GRACE_SECONDS = 0.5
 _deadline = math.inf  # after which every callback stops
 
 
-class _Watch:
+class _Listener:
     """Decides whether a Ctrl-C stops a call that runs in the background.
 
     It does once the program has dropped the results that it was waiting for at the time. One that
@@ -48,7 +48,7 @@ class _Watch:
 
 
 class _Current(threading.local):
-    watch: _Watch
+    watch: _Listener
 
 
 _current = _Current()
@@ -70,7 +70,7 @@ def callback(
     """
 
     def start(argument: Any) -> Any:
-        _current.watch = _Watch(unfinished)
+        _current.watch = _Listener(unfinished)
         _check_deadline()
         return function(argument)
 

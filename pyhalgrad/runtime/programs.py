@@ -1,27 +1,17 @@
-"""Find a program's machine code: prebuilt, cached on disk, or compiled now."""
+"""Find a program's machine code: prebuilt, cached on disk, or built now."""
 
 import contextlib
 import ctypes
 import importlib.util
-import json
 from collections.abc import Callable
 from functools import cache
 from hashlib import blake2b
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
-from .. import _native  # type: ignore[attr-defined]
 from ..errors import CompileError
 from ..target import Target
 from . import cache as disk
 from .executable import Executable
-from .forks import compiler_lock
-
-if TYPE_CHECKING:
-    from ..schedule.plan import Plan
-
-# Makes a plan for a target, and the facts that its Executable will need.
-Planner = Callable[[Target], tuple["Plan", dict[str, Any]]]
 
 _user_modules: list[ctypes.CDLL] = []
 
@@ -51,26 +41,6 @@ def find_prebuilt(key: str, targets: tuple[Target, ...]) -> Executable | None:
     return None
 
 
-def write_sources(folder: Path, symbol: str, planner: Planner, target: Target) -> list[Path]:
-    """Put a program's driver and its compiled kernels in a work folder."""
-    from ..backend.compile import compile_kernels, kernel_symbol
-    from ..backend.driver import all_requirements, all_steps, c_string, write_driver
-
-    plan, info = planner(target)
-    info["requirements"] = [requirement.parts for requirement in all_requirements(plan)]
-    info["tape"] = plan.tape
-    symbols = {step.code: kernel_symbol(step.code, target) for step in all_steps(plan)}
-    objects = {folder / f"{name}.o": code for code, name in symbols.items()}
-    missing = {path: code for path, code in objects.items() if not disk.fetch(path)}
-    compile_kernels(missing, target)
-    for path in missing:
-        disk.publish(path)
-    driver = folder / f"{symbol}.c"
-    text = write_driver(plan, symbol, symbols.__getitem__, "large_buffers" in target.name)
-    driver.write_text(f"{text}const char *{symbol}_info = {c_string(json.dumps(info))};\n")
-    return [driver, *objects]
-
-
 def _published(name: str) -> ctypes.CDLL | None:
     if path := disk.find(name):
         with contextlib.suppress(OSError):  # It was just pruned, or the cache is mounted noexec.
@@ -83,14 +53,11 @@ def _load(path: Path) -> ctypes.CDLL:
     return _published(path.name) or ctypes.CDLL(str(path))
 
 
-def _fetch_or_build(path: Path, build: Callable[[Path], None]) -> ctypes.CDLL:
+def fetch_or_build(path: Path, build: Callable[[Path], None]) -> ctypes.CDLL:
     """Put a library at `path`, in a work folder, and load it."""
-    from ..backend.compile import c_compiler
-
     if disk.fetch(path):
         with contextlib.suppress(OSError):  # It may have been linked for another system.
             return _load(path)
-    c_compiler()
     build(path)
     disk.publish(path)
     try:
@@ -102,38 +69,9 @@ def _fetch_or_build(path: Path, build: Callable[[Path], None]) -> ctypes.CDLL:
         ) from error
 
 
-def _library(name: str, build: Callable[[Path], None]) -> ctypes.CDLL:
-    if library := _published(name):
-        return library
+def library(name: str, build: Callable[[Path], None]) -> ctypes.CDLL:
+    """From the cache; or else `build` writes it to the path that it is given."""
+    if found := _published(name):
+        return found
     with disk.work_folder() as folder:
-        return _fetch_or_build(folder / name, build)
-
-
-@cache
-def _gpu_runtime(target: Target) -> tuple[ctypes.CDLL, str, bytes]:
-    """The loaded library, and its name and bytes to link against, which outlive any pruning."""
-    from ..backend.compile import build_gpu_runtime
-
-    name = f"{program_symbol('runtime', target)}.so"
-    with disk.work_folder() as folder:
-        library = _fetch_or_build(folder / name, lambda path: build_gpu_runtime(path, target))
-        return library, name, (folder / name).read_bytes()
-
-
-def load(key: str, planner: Planner, target: Target) -> Executable:
-    symbol = program_symbol(key, target)
-
-    def build(path: Path) -> None:
-        from ..backend.compile import link, link_flags
-
-        runtime = Path(_native.__file__)
-        if target.device:
-            _, name, data = _gpu_runtime(target)
-            (runtime := path.with_name(name)).write_bytes(data)
-        sources = write_sources(path.parent, symbol, planner, target)
-        link([*sources, runtime], path, link_flags(target))
-
-    with compiler_lock:
-        if target.device:
-            _gpu_runtime(target)
-        return Executable(_library(f"{symbol}.so", build), symbol)
+        return fetch_or_build(folder / name, build)

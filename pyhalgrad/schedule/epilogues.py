@@ -9,17 +9,16 @@ from collections.abc import Sequence
 from ..ir.bounds import as_clamp
 from ..ir.expr import MEMORY, Expr, free_variables, var
 from ..ir.func import Kind, extent
-from .drift import is_narrow
-from .nests import walks_columns
-from .packs import is_pack
-from .stages import Stage, points
-from .tiles import Body
+from ..passes.drift import is_narrow
+from ..passes.packs import is_pack
+from .bodies import Body
+from .drafts import DraftStage, points
 
 
 def _is_plain(body: Body) -> bool:
-    stage = body.stage
-    is_rows = stage.is_pure and stage.vector is var(0) and body.width > 1
-    return is_rows and body.period == body.block.size == 1 and not is_pack(stage.lead)
+    along, width, period, blocks, *_ = body.vectors
+    is_rows = body.stage.is_pure and along is var(0) and width > 1 and not body.has_border
+    return is_rows and period == 1 and not blocks and not is_pack(body.stage.lead)
 
 
 def _can_hold(reader: Body, total: Body, index: Sequence[Expr]) -> bool:
@@ -33,12 +32,12 @@ def _can_hold(reader: Body, total: Body, index: Sequence[Expr]) -> bool:
             if not is_narrow(extent(reader.stage.whole[v.attr]) - extent(own)):
                 return False
     is_once = points(reader.stage.tile) <= 1.1 * points(total.stage.tile)
-    return is_once and not (reader.stage.is_sink and walks_columns(total))
+    return is_once and not (reader.stage.is_sink and total.vectors.in_strips)
 
 
 def hold_sums(bodies: Sequence[Body]) -> None:
     """Set the `reader` of each such sum, and give that reader the sum's vectors."""
-    uses: dict[Stage | None, set[tuple[Body, tuple[Expr, ...]]]] = defaultdict(set)
+    uses: dict[DraftStage | None, set[tuple[Body, tuple[Expr, ...]]]] = defaultdict(set)
     for body in bodies:
         for read in body.stage.reads:
             uses[body.stage.kernel.homes.get(read.func)].add((body, read.args))
@@ -47,7 +46,9 @@ def hold_sums(bodies: Sequence[Body]) -> None:
         if stage.lead.kind is not Kind.FOLD or stage.is_sink or len(uses[stage]) != 1:
             continue
         [(reader, index)] = uses[stage]
-        is_taken = any(b.reader is reader and b.width != total.width for b in bodies)
+        width = total.vectors.width
+        is_taken = any(b.reader is reader and b.vectors.width != width for b in bodies)
         if _can_hold(reader, total, index) and not is_taken:
-            total.reader, reader.width = reader, total.width
-            reader.in_strips |= walks_columns(total)
+            in_strips = reader.vectors.in_strips or total.vectors.in_strips
+            total.reader = reader
+            reader.vectors = reader.vectors._replace(width=width, in_strips=in_strips)

@@ -4,22 +4,22 @@ from functools import partial
 
 from ..ir.bounds import as_clamp
 from ..ir.expr import DOMAIN_VARS, MEMORY, Expr, const, var
-from ..ir.func import Func, Kind, Range
+from ..ir.func import Func, Kind, Range, Role
 from ..ir.nominal import is_long
 from ..ir.simplify import mux, operands, rebuild, select
 from ..ir.types import Op
 from ..ir.walk import Rewriter, at, postorder, producers, reads_of
+from ..passes.packs import is_pack
 from .costs import plane_index
-from .packs import BY_PIXEL, is_pack
-from .stages import Kernel, Stage
+from .drafts import DraftKernel, DraftStage
 
 _NARROW = 16
 
 
-def inlined_stages(kernel: Kernel, gpu: bool) -> list[Stage]:
+def inlined_stages(kernel: DraftKernel, gpu: bool) -> list[DraftStage]:
     """The stages in order, less those whose last reader inlining has simplified away."""
-    stages: list[Stage] = []
-    read: set[Stage | None] = set()
+    stages: list[DraftStage] = []
+    read: set[DraftStage | None] = set()
     for stage in postorder(kernel.stages, lambda s: s.consumers):
         if stage.is_sink or stage in read:
             _expand(stage, gpu)
@@ -28,7 +28,7 @@ def inlined_stages(kernel: Kernel, gpu: bool) -> list[Stage]:
     return stages[::-1]
 
 
-def _expand(stage: Stage, gpu: bool) -> None:
+def _expand(stage: DraftStage, gpu: bool) -> None:
     def is_inlined(f: Func) -> bool:
         return stage.kernel.homes.get(f, f) in (None, stage)
 
@@ -42,7 +42,12 @@ def _expand(stage: Stage, gpu: bool) -> None:
     rewriters = [expand]
     if stage.lead.kind is Kind.FOLD and stage.is_pure:
         rewriters.append(Rewriter(_with_centres))
-    if stage.vector is not None and stage.is_pure and stage.lead.attr is not BY_PIXEL and not gpu:
+    if (
+        stage.vector is not None
+        and stage.is_pure
+        and stage.lead.role is not Role.BY_PIXEL
+        and not gpu
+    ):
         rewriters.append(Rewriter(partial(_among_planes, stage.vector), MEMORY))
     if stage.is_pure and stage.vector is var(0) and not gpu:
         rewriters.append(Rewriter(partial(_past_edges, stage)))
@@ -62,7 +67,7 @@ def _unclamped(index: Expr, test: Expr) -> tuple[Expr, Range | None]:
     return index, None
 
 
-def _past_edges(stage: Stage, e: Expr, args: tuple[Expr, ...]) -> Expr | None:
+def _past_edges(stage: DraftStage, e: Expr, args: tuple[Expr, ...]) -> Expr | None:
     """A narrow margin of zeros lets the tile's stages run on, since at a clamp vectors gather."""
     v, kernel = stage.vector, stage.kernel
     if e.op is not Op.SELECT or not args[2].equals(0) or v is None or not args[0].mask & v.mask:

@@ -13,8 +13,8 @@ from ..ir.nominal import is_long
 from ..ir.simplify import all_of, operands, within
 from ..ir.types import I32, Op
 from ..ir.walk import at, postorder
-from .drift import is_short
-from .tiles import Body
+from ..passes.drift import is_short
+from .bodies import Body
 
 _OPENED = 3  # how many Funcs deep a term is searched
 _ZERO_IF_ANY = (Op.MUL, Op.SCRUB, Op.NEG, Op.CAST, Op.ROUNDED, Op.WIDEN)
@@ -51,7 +51,7 @@ def guard_of(body: Body) -> Expr:
     stage, v = body.stage, body.stage.vector
     if stage.lead.kind is not Kind.FOLD or not stage.is_pure or v is None or v.op is not Op.VAR:
         return TRUE
-    together = v.mask | (var(body.block.dimension).mask if body.block.size > 1 else 0)
+    together = v.mask | sum(var(block.dimension).mask for block in body.vectors.blocks)
     steps = sum(rvar(d).mask for d, ends in enumerate(stage.lead.domain) if not is_short([ends]))
     supports = [
         {t for t in _support(f.writes[0].values[0]) if t.mask & steps and not t.mask & together}

@@ -13,8 +13,8 @@ from ..ir.nominal import is_long
 from ..ir.simplify import apply, operands, rebuild, select
 from ..ir.types import I32, Op
 from ..ir.walk import Rewriter, postorder, reads_of, substitute, substitution
-from .costs import arithmetic
-from .stages import Kernel, Stage
+from ..ir.work import arithmetic
+from .drafts import DraftKernel, DraftStage
 
 _WORTH_MERGING = 15  # operations for each step
 _DEPTH = 4  # of the search, in Funcs
@@ -61,7 +61,7 @@ def _is_even(f: Func, d: int, depth: int) -> bool:
     return canonical(forwards) is canonical(backwards)
 
 
-def _reversed(stage: Stage, known: set[Expr]) -> list[Func]:
+def _reversed(stage: DraftStage, known: set[Expr]) -> list[Func]:
     """Its sums, backwards. A clamp that a guard makes idle goes, if that gives a `known` read."""
     domain = stage.lead.domain
     backwards = substitution({rvar(d): a + b - rvar(d) for d, (a, b) in enumerate(domain)})
@@ -87,13 +87,13 @@ def _reversed(stage: Stage, known: set[Expr]) -> list[Func]:
     return [f.map_exprs(backwards).map_exprs(Rewriter(guarded)) for f in stage.expanded]
 
 
-def _is_window(stage: Stage) -> bool:
+def _is_window(stage: DraftStage) -> bool:
     f = stage.lead
     is_sum = f.kind is Kind.FOLD and stage.is_pure and not stage.is_sink
     return is_sum and stage.vector is var(0) and not any(map(is_long, f.domain))
 
 
-def _needing(stage: Stage) -> list[Stage]:
+def _needing(stage: DraftStage) -> list[DraftStage]:
     return postorder([stage], lambda s: s.consumers)
 
 
@@ -101,10 +101,10 @@ def _work(funcs: list[Func]) -> float:
     return arithmetic((e for f in funcs for e in f.exprs), 1)
 
 
-def _merge(first: Stage, second: Stage) -> bool:
+def _merge(first: DraftStage, second: DraftStage) -> bool:
     """Move the sums of `second` to `first`, if they then have work in common."""
     loops = {
-        (s.lead.domain, s.lead.attr, s.lead.type, *map(is_long, s.whole)) for s in (first, second)
+        (s.lead.domain, s.lead.op, s.lead.type, *map(is_long, s.whole)) for s in (first, second)
     }
     if len(loops) > 1 or not first.is_like(second) or not all(f.is_adjoint for f in second.funcs):
         return False
@@ -128,7 +128,7 @@ def _merge(first: Stage, second: Stage) -> bool:
     return True
 
 
-def merge_mirrored_windows(kernel: Kernel) -> None:
+def merge_mirrored_windows(kernel: DraftKernel) -> None:
     """The kernel's stages must have their inlining done."""
     windows = [s for s in kernel.stages if _is_window(s) and _work(s.expanded) > _WORTH_MERGING]
     while windows:

@@ -1,97 +1,176 @@
-"""How wide a stage's vectors are, and which of its points it computes together."""
+"""How wide a stage's vectors are, and which of its points it computes together in registers."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 
 from ..ir.expr import DOMAIN_VARS, VARYING, Expr, var
-from ..ir.func import Func, Kind, extent
+from ..ir.func import Func, Kind, Role, extent
 from ..ir.nominal import is_long, nominal_extent, nominal_volume
 from ..ir.types import F64, I32, Op
-from ..ir.walk import nodes
-from .costs import Machine, arithmetic, operation, period_of, rows_shared
-from .packs import BY_PIXEL, PACK, PACKED, is_pack
-from .plan import Block
-from .stages import Stage
+from ..ir.walk import nodes, reads_in
+from ..ir.work import operation
+from ..machine import Machine
+from ..passes.packs import PACK, is_pack, lanes_of
+from .accesses import evaluated, interior_of
+from .bodies import Body
+from .borders import worthwhile_interior
+from .costs import period_of, rows_shared
+from .drafts import DraftStage
+from .edges import folds_in_place
+from .plan import Block, Vectors
 
-_ROWS = 4
-_SUMS = 12  # vectors that can add up in registers
+_ROWS = 4  # of a tall stencil, that are computed together
 _FOLLOWED = 8  # loads for a pixel that the processor's prefetcher can follow once they are unrolled
+_L1_ROWS = 24  # rows of a tile that fit the first-level cache
+_LATENCY = 8  # of a fused multiply-add, for which the next step of a sum must wait
+_LOOP = 3  # the cost of a loop's own step
+_UNALIGNED = 2  # what a load of a whole vector costs, beside one of a single number
+_MOST_CODE = 400  # operations in one step of a loop, once its blocks are unrolled
+_GAIN = 0.95  # what each further doubling of that code must bring its cost down to
 
 
-def block_of(stage: Stage, width: int, machine: Machine) -> tuple[int, Block]:
-    """The width of its vectors, and the neighbours that load what they have in common only once."""
-    f, v, count = stage.lead, stage.vector, len(stage.funcs)
-    if v is None or not stage.is_pure or is_pack(f) or stage.result or width % machine.lanes:
-        return width, Block()
-    is_rows = f.kind is Kind.MAP and not stage.is_sink and v is var(0) and f.rank > 1
-    if is_rows and count == 1 and rows_shared(stage.reads) and is_long(stage.whole[1]):
-        return width, Block(1, _ROWS)
-    is_sum = v.op is Op.RVAR
-    if stage.is_sink != is_sum or count > _SUMS // 2:
-        return width, Block()
-    # A filter bank's outputs all load the same pixels, and so do the gradients of a filter's taps.
-    loads = [read for read in stage.reads if read.mask & v.mask]
-    if f.kind is Kind.FOLD:
-        loads = [read for read in loads if read.mask & DOMAIN_VARS]
-    shared = {
-        d: sum(not read.mask & var(d).mask for read in loads)
-        for d, ends in enumerate(stage.whole[: f.rank - is_sum])
-        if not is_long(ends) and nominal_extent(ends) > 2
-    }
-    d = max(shared, key=shared.__getitem__, default=None)
-    steps = arithmetic((e for g in stage.expanded for e in g.exprs), machine.lanes)
-    if d is None or 3 * shared[d] < len(loads) or steps > 8 * len(loads) or not loads:
-        return width, Block()
-    length, most = extent(stage.whole[d]), min(_SUMS // count, 6 if is_sum else 4)
-    size = min(most, 3 if is_sum else 4)  # Filters mostly have 3, 5 or 9 taps.
-    if length.op is Op.CONST:
-        size = math.ceil(length.attr / math.ceil(length.attr / most))
-    if f.kind is Kind.MAP and len(loads) < 8:
-        return width, Block()
-    return machine.lanes * (2 if 2 * size * count <= _SUMS else 1), Block(d, size)
+def body_of(stage: DraftStage, machine: Machine) -> Body:
+    v, f, funcs = stage.vector, stage.lead, stage.expanded
+    if machine.gpu:
+        long = list(filter(is_long, stage.whole))  # With many points, each thread does a strip.
+        is_many = len(long) > 1 and nominal_volume(long[:2]) > 1 << 19
+        return Body(stage, funcs, Vectors(v, in_strips=is_many))
+    in_place = folds_in_place(stage)
+    if v is None or stage.along is None or in_place or f.role is Role.COLLECTED:
+        return Body(stage, funcs, Vectors(v), in_place=in_place)
+    if f.role is Role.BY_PIXEL:
+        width = PACK if _far_loads(stage) <= _FOLLOWED else 2 * PACK
+        return Body(stage, funcs, Vectors(v, width, channels=lanes_of(f)))
+    if not (stage.is_pure or stage.margins):
+        is_across = f.kind is Kind.FOLD and not is_long(stage.whole[v.attr])
+        return Body(stage, funcs, Vectors(v, PACK, PACK) if is_across else Vectors(v))
+    values, _ = evaluated(funcs)
+    ranges, along = stage.ranges, stage.along
+    has_border = worthwhile_interior(values, along, along, ranges, machine.lanes) is not None
+    inside = interior_of(values, ranges)[0] if has_border else values
+    vectors = _vectors(stage, v, inside, has_border, machine)
+    return Body(stage, funcs, vectors._replace(in_strips=walks_columns(stage, vectors)), has_border)
 
 
-def vector_shape(stage: Stage, funcs: Sequence[Func], machine: Machine) -> tuple[int, int]:
-    """The width of a stage's vectors, and the period of the indices along them."""
-    v = stage.vector
-    if stage.lead.attr is BY_PIXEL:
-        return 1 if v is None else PACK if _far_loads(stage) <= _FOLLOWED else 2 * PACK, 1
-    if (
-        v is not None
-        and not machine.gpu
-        and stage.lead.kind is Kind.FOLD
-        and not (stage.is_pure or stage.margins)
-    ):
-        return (1, 1) if is_long(stage.whole[v.attr]) else (PACK, PACK)
-    if v is None or machine.gpu or not (stage.is_pure or stage.margins):
-        return 1, 1
-    everything = [e for e in nodes(e for f in funcs for e in f.exprs) if e.mask & VARYING]
-    width = machine.lanes // (2 if any(map(_is_in_float64, funcs)) else 1)
-    if stage.lead.attr is PACKED and width == 8 and not any(map(_is_costly, everything)):
-        width = PACK  # For each element, AVX2 transposes 4 x 4 twice as fast as 4 x 8.
-    periods = {period_of(e, v) for e in everything if e.op in (Op.DIV, Op.MOD) and e.type == I32}
+def _vectors(
+    stage: DraftStage, v: Expr, values: Sequence[Expr], has_border: bool, machine: Machine
+) -> Vectors:
+    """A stage with a border has single vectors, since an interior must be at least one wide."""
+    f, moving = stage.lead, [e for e in nodes(values) if e.mask & VARYING]
+    lanes = machine.lanes // (2 if any(map(_is_in_float64, stage.expanded)) else 1)
+    if f.role is Role.PACKED and lanes == 8 and not any(operation(e, 1) > 1 for e in moving):
+        lanes = PACK  # For each element, AVX2 transposes 4 x 4 twice as fast as 4 x 8.
+    periods = {period_of(e, v) for e in moving if e.op in (Op.DIV, Op.MOD) and e.type == I32}
     period = math.lcm(*periods) if stage.can_align and v.op is Op.VAR else 1
     if 1 < period <= 4:
-        return width * period, period  # Halide gives each phase a vector of its own.
-    work = arithmetic((e for f in funcs for e in f.exprs), machine.lanes)
-    is_light = work < 3 + 4 * len(funcs)
-    taps = [read for read in stage.reads if read.mask & VARYING and not read.mask & v.mask]
-    is_light |= work <= 2.5 * len(taps)  # A wider vector loads each of them less often.
-    if stage.lead.kind is Kind.FOLD and stage.is_pure and is_light:
-        width *= 4 if len(funcs) <= 2 else 2 if len(funcs) <= 5 else 1  # to hide the adds' latency
-    elif stage.lead.kind is Kind.MAP and stage.result is None and len(funcs) == 1:
-        width *= 2 if any(e.op in (Op.EXP, Op.LOG) for e in everything) else 1  # and a series's
-    return (math.lcm(width, period), period) if period <= 16 else (width, 1)
+        return Vectors(v, lanes * period, period)  # Halide gives each phase a vector of its own.
+    if 1 < period <= 16:
+        return Vectors(v, math.lcm(lanes, period), period)
+    if is_pack(f) or stage.result or stage.margins:
+        return Vectors(v, lanes)
+    if f.kind is Kind.MAP and len(stage.funcs) == 1:
+        if any(e.op in (Op.EXP, Op.LOG) for e in moving):  # Two series hide each other's latency.
+            return Vectors(v, lanes * (1 if has_border else 2))
+        is_rows = not stage.is_sink and v is var(0) and f.rank > 1 and is_long(stage.whole[1])
+        if is_rows and rows_shared(reads_in(values)):
+            return Vectors(v, lanes, blocks=(Block(1, _ROWS),))
+    count, blocks = _best_blocks(stage, v, moving, has_border, machine)
+    return Vectors(v, lanes * count, blocks=blocks)
+
+
+def _block_choices(stage: DraftStage, v: Expr, loads: Sequence[Expr]) -> Iterator[list[Block]]:
+    """For each dimension along which neighbours load something alike, the sizes worth trying."""
+    for d, ends in enumerate(stage.whole[: stage.lead.rank - (stage.lead.role is Role.PRIVATE)]):
+        is_tiled = var(d) in (stage.axes or ())
+        is_shared = any(read.mask & v.mask and not read.mask & var(d).mask for read in loads)
+        if var(d) is not v and is_shared and not is_tiled and nominal_extent(ends) > 1:
+            is_known = extent(ends).range[1] < 1 << 20 or is_long(ends)
+            sizes = (2, 3, 4, 6, 8) if is_known else (2, 3, 4)
+            yield [Block(d, size) for size in sizes if size <= nominal_extent(ends)]
+
+
+def _best_blocks(
+    stage: DraftStage, v: Expr, moving: Sequence[Expr], has_border: bool, machine: Machine
+) -> tuple[int, tuple[Block, ...]]:
+    """How many vectors side by side, and which blocks, make the least work for each point.
+
+    This is unroll-and-jam. A convolution's outputs all load the same pixels, a matrix product's
+    rows the same columns, and the gradients of a filter's taps the same cotangents.
+    """
+    is_sum = stage.lead.kind is Kind.FOLD
+    repeated = [
+        e for e in moving if e.mask & (DOMAIN_VARS if is_sum else v.mask) or e.op is Op.READ
+    ]
+    repeated = [e for e in repeated if not is_sum or e.mask & DOMAIN_VARS]
+    loads = [e for e in repeated if e.op is Op.READ]
+    fused = {arg for e in repeated if e.op is Op.ADD for arg in e.args[-1:] if arg.op is Op.MUL}
+    fused |= {
+        f.writes[0].values[0]
+        for f in stage.expanded
+        if is_sum and f.writes[0].values[0].op is Op.MUL
+    }
+    operations, loading = Counter[int](), Counter[int]()  # by the variables that they depend on
+    for e in repeated:
+        if e.op is Op.READ:
+            loading[e.mask] += _UNALIGNED if e.mask & v.mask else 1
+        elif e.type != I32 and e not in fused:
+            operations[e.mask] += operation(e, machine.lanes)  # type: ignore[assignment]
+
+    def cost(choice: tuple[int, tuple[Block, ...]]) -> float:
+        count, blocks = choice
+        factors = [(v.mask, count), *((var(d).mask, size) for d, size in blocks)]
+        points = math.prod(n for _, n in factors)
+        work, loaded = (
+            sum(c * math.prod(n for m, n in factors if mask & m) for mask, c in costs.items())
+            for costs in (operations, loading)
+        )
+        sums = points * len(stage.funcs)
+        work += sums * is_sum
+        if points > 1 and (4 * sums > 3 * machine.registers or work > _MOST_CODE):
+            return math.inf
+        step = max(work, loaded, _LATENCY * is_sum) + loaded / 4 + _LOOP * is_sum
+        waste = math.prod(_waste(stage, block) for block in blocks)
+        return step / points * waste / _GAIN ** math.log2(points * count)
+
+    counts = (1, 2, 4) if not has_border and (is_sum or len(loads) >= 8) else (1,)
+    dims = list(_block_choices(stage, v, loads)) if is_sum or len(loads) >= 8 else []
+    combined = (
+        b for n in (0, 1, 2) for c in itertools.combinations(dims, n) for b in itertools.product(*c)
+    )
+    return min(((count, blocks) for blocks in combined for count in counts), key=cost)
+
+
+def _waste(stage: DraftStage, block: Block) -> float:
+    """The last block computes some points again."""
+    ends = stage.whole[block.dimension]
+    if extent(ends).range[1] >= 1 << 20:
+        return 1 + (not is_long(ends)) * 0.1 * (block.size == 3)  # Channels come in powers of two.
+    count = nominal_extent(ends)
+    return math.ceil(count / block.size) * block.size / count
+
+
+def walks_columns(stage: DraftStage, vectors: Vectors) -> bool:
+    """Whether a stage reads so many rows that only narrow strips of them stay cached."""
+    if stage.is_sink or not stage.is_pure or stage.lead.rank < 2 or vectors.along is not var(0):
+        return False
+    if any(block.dimension == 1 for block in vectors.blocks) and any(
+        map(is_long, stage.lead.domain)
+    ):
+        return True  # Every block of rows of a matrix product reads the same columns.
+    down, homes = var(1).mask, stage.kernel.homes
+    reads = [read for read in stage.reads if read.mask & down]
+    rows = {(read.func, i) for read in reads for i in read.args if i.mask & down}
+    count = sum(nominal_volume(stage.lead.domain) if i.mask & DOMAIN_VARS else 1 for _, i in rows)
+    is_reused = count >= max(_L1_ROWS, 4 * len({f for f, _ in rows}))
+    return is_reused and all(homes.get(read.func) for read in reads)
 
 
 def _is_in_float64(f: Func) -> bool:
     return f.type == F64 and not (f.writes and f.writes[0].values[0].op is Op.WIDEN)
 
 
-def _far_loads(stage: Stage) -> int:
+def _far_loads(stage: DraftStage) -> int:
     given = (read.func for read in stage.reads if read.func.is_input and var(0) in read.args)
     return sum(nominal_volume(f.domain) > 1 << 20 for f in given)
-
-
-def _is_costly(e: Expr) -> bool:
-    return operation(e, 1) > 1

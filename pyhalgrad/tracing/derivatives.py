@@ -14,7 +14,7 @@ from ..ad.tables import FEW_SCALARS
 from ..errors import NotDifferentiableError
 from ..ir.batch import batch
 from ..ir.expr import ZERO, Expr, const, rvar, var, variables
-from ..ir.func import Func, array, define, reduce
+from ..ir.func import Blank, Func, Mark, array, define, reduce
 from ..ir.simplify import all_of, apply, cast, eq, select, total
 from ..ir.types import I32, Op
 from ..ir.walk import Transformer, funcs, nodes
@@ -48,7 +48,12 @@ class ArgumentName(NamedTuple):
 
 
 def _mark(lowering: Lowering, step: Step, f: Func) -> Func:
-    return define(f.name, f.rank, f.here, lowering.at)
+    return define(f.name, f.rank, f.here, Mark(lowering.at))
+
+
+def _step_of(marked: Func) -> int:
+    assert isinstance(marked.role, Mark) and isinstance(marked.role.key, int)
+    return marked.role.key
 
 
 def mark(x: Traced, label: Label | None = None) -> tuple[Traced, Traced]:
@@ -81,7 +86,7 @@ def _note_lost(lowering: Lowering, outputs: Sequence[Func], marks: Sequence[Func
     lost = find_lost(outputs, marks)
     # A derivative is often a step function, and that is no mistake of the user's.
     if lost and not any(f.name.endswith(("_tangent", "_cotangent")) for f in funcs(outputs)):
-        lowering.warnings += [(marks[i].attr, name) for i, name in lost.items()]
+        lowering.warnings += [(_step_of(marks[i]), name) for i, name in lost.items()]
 
 
 def _jvp(lowering: Lowering, step: Step, *inputs: Func) -> list[Func]:
@@ -141,7 +146,9 @@ def pull_back(
 
 
 def _placeholder(lowering: Lowering, step: Step, like: Func) -> Func:
-    return array("tangent", like.type, lowering.extents(lowering.at), ("placeholder", lowering.at))
+    return array(
+        "tangent", like.type, lowering.extents(lowering.at), Blank(("placeholder", lowering.at))
+    )
 
 
 def placeholder(like: Traced) -> Traced:
@@ -157,7 +164,7 @@ def _on_basis(lowering: Lowering, step: Step, f: Func, given: Func) -> Func:
         wider = (
             basis
             if rank == 2 * n
-            else array("basis", given.type, [ZERO + 1] * rank, (lowering.at, rank))
+            else array("basis", given.type, [ZERO + 1] * rank, Blank((lowering.at, rank)))
         )
         [f], given = batch([f], {given: wider}), wider
     if not n:

@@ -6,22 +6,24 @@ import threading
 import warnings
 from collections.abc import Callable, Container, Iterator, Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from ..compile import load, make_plan
 from ..errors import ZeroGradientWarning, callers_level
+from ..ir.func import Argument
 from ..ir.walk import funcs
+from ..machine import Machine
 from ..runtime import buffers, programs, settings
 from ..runtime.executable import Executable, NeedsLargeBuffersError, Tape
+from ..runtime.forks import compiler_lock
 from ..runtime.settings import Settings
+from ..schedule.plan import Plan
 from ..target import Target, chosen_target, host_targets
+from . import foreign
 from .lowering import Lowering, Step, Structure
 from .values import FLOAT32, FLOAT64, OWN_DATA, Traced
-
-if TYPE_CHECKING:
-    from ..frameworks import ForeignCall
-    from ..schedule.plan import Plan
 
 
 class _Recording(threading.local):
@@ -55,30 +57,26 @@ def structure_key(structure: Structure) -> str:
 
 def plan_for(
     structure: Structure, target: Target, chosen: Settings | None = None
-) -> tuple["Plan", dict[str, Any]]:
+) -> tuple[Plan, dict[str, Any]]:
     """By default with the settings that tuning has stored, if any."""
-    with programs.compiler_lock:  # A child forked during an import would wait for ever.
-        from ..schedule.costs import Machine
-        from ..schedule.planner import make_plan
-
     chosen = chosen or settings.stored(programs.program_symbol(structure_key(structure), target))
     scale = chosen.tile_width, chosen.tile_height
     machine = Machine(
         target.lanes,
         target.device is not None,
-        scale,
-        chosen.memory_weight,
+        tile_scale=scale,
+        memory_weight=chosen.memory_weight,
         has_float64_atomics=target.device == "cuda",
     )
     lowering = Lowering(structure, scalars_forward=bool(chosen.scalars_forward))
-    with programs.compiler_lock:
+    with compiler_lock:
         choices = [lowering.run()]
         if lowering.has_choice and chosen.scalars_forward is None:
             choices.append(Lowering(structure, scalars_forward=True).run())
         plan = make_plan(choices, machine)
     # Sizes that a prelude computes shape the tape, so then a pullback needs every input again.
     later = [o.func for o in choices[0].outputs if o.phase]
-    reread = [f.attr for f in funcs(later) if f.is_input]
+    reread = [f.origin.position for f in funcs(later) if isinstance(f.origin, Argument)]
     unread = [] if plan.prelude else sorted(set(range(choices[0].inputs)).difference(reread))
     return plan, {"sizes": lowering.sizes, "warnings": lowering.warnings, "unread": unread}
 
@@ -87,7 +85,7 @@ def compiled_with(structure: Structure, target: Target | None, chosen: Settings)
     """With no target: for this CPU, and prebuilt if possible."""
     key, is_default = structure_key(structure), chosen == Settings()
     prebuilt = programs.find_prebuilt(key, host_targets()) if is_default and not target else None
-    return prebuilt or programs.load(
+    return prebuilt or load(
         key + repr(chosen), lambda t: plan_for(structure, t, chosen), target or host_targets()[0]
     )
 
@@ -106,9 +104,7 @@ def copied(data: Any) -> Any:
         return buffers.copied(data)
     if data is None or isinstance(data, (float, int)):
         return data
-    from .. import frameworks
-
-    return frameworks.copied(data)
+    return foreign.frameworks.copied(data)
 
 
 def _numbered(outputs: Sequence[Traced]) -> dict[Traced, int]:
@@ -192,11 +188,10 @@ class Graph:
             warning = ZeroGradientWarning(message, tuple(label.key for label in labels))
             warnings.warn(warning, stacklevel=callers_level())
 
-    def bind(self) -> "Call | ForeignCall":
+    def bind(self) -> Any:
+        """A `Call`, or its like for a framework's arrays."""
         if self.is_foreign:
-            from .. import frameworks
-
-            return frameworks.ForeignCall(self)
+            return foreign.frameworks.ForeignCall(self)
         return Call(self)
 
     def run(self) -> list[Any]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..ir.expr import Expr, const, size
-from ..ir.func import Box, Func, array, box_of, define, scalar
+from ..ir.func import Argument, Box, Func, array, box_of, define, scalar
 from ..ir.nominal import SIDE
 from ..ir.program import Output, Program, Requirement
 from ..ir.simplify import cast
@@ -78,9 +78,9 @@ class Lowering:
     def _leaf(self, step: Step, slot: int) -> Func:
         name = f"input_{slot}"
         if step.params:
-            given = cast(type_of(step.dtype), scalar(name, F64, slot).here)
+            given = cast(type_of(step.dtype), scalar(name, F64, Argument(slot)).here)
         else:
-            given = array(name, type_of(step.dtype), self.extents(self.at), slot).here
+            given = array(name, type_of(step.dtype), self.extents(self.at), Argument(slot)).here
         return define(name, step.ndim, cast(self.type(step.dtype), given))
 
     def _name_sizes(self) -> None:

@@ -17,6 +17,7 @@ import numpy as np
 
 from .. import _native  # type: ignore[attr-defined]
 from ..runtime import buffers
+from . import foreign
 
 if TYPE_CHECKING:
     from .values import Traced
@@ -125,9 +126,7 @@ def take(leaf: Traced) -> Snapshot | TensorSnapshot | None:
         return snapshot
     if hasattr(leaf.data, "is_inference") and not leaf.data.is_inference():
         return TensorSnapshot(leaf.data)
-    from .. import frameworks
-
-    leaf.data = frameworks.copied(leaf.data)
+    leaf.data = foreign.frameworks.copied(leaf.data)
     return None
 
 

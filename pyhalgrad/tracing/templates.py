@@ -5,16 +5,17 @@ from collections.abc import Sequence
 from hashlib import blake2b
 from typing import NamedTuple
 
-from ..backend.approximations import recognise_approximations
-from ..backend.generators import Source
-from ..backend.read import read
+from ..frontend.approximations import recognise_approximations
+from ..frontend.generators import Source
+from ..frontend.read import read
 from ..ir import retype
 from ..ir.batch import batch
+from ..ir.boundaries import outline_boundaries
 from ..ir.chains import outline_chains
 from ..ir.common import outline_common
 from ..ir.expr import ONE, ZERO, Expr, size, var, variables
-from ..ir.func import Func, array, define, scalar
-from ..ir.indexing import bound_gathers, bound_selects, outline_clamps
+from ..ir.func import Blank, Func, Mark, array, define, scalar
+from ..ir.indexing import bound_gathers, bound_selects
 from ..ir.program import Output, Program, Requirement
 from ..ir.relax import relaxation
 from ..ir.requirements import for_every_item, with_requirements
@@ -22,7 +23,7 @@ from ..ir.simplify import cast, within
 from ..ir.types import F32, F64
 from ..ir.updates import classify_updates
 from ..ir.walk import Transformer, funcs
-from ..runtime.programs import compiler_lock
+from ..runtime.forks import compiler_lock
 from .lowering import Lowering, Step
 
 
@@ -57,9 +58,9 @@ class Template:
             return [size(-next(count)) for _ in range(rank)]
 
         self.inputs = [
-            scalar(name, type, ("blank", i))
+            scalar(name, type, Blank(i))
             if rank is None
-            else array(name, type, blanks(rank), ("blank", i))
+            else array(name, type, blanks(rank), Blank(i))
             for i, (name, (type,), rank) in enumerate(source.inputs)
         ]
         extents = [blanks(port.rank or 0) for port in source.outputs]
@@ -88,7 +89,7 @@ class Template:
             self.inputs = [relaxed.func(f) for f in self.inputs]
             real = (o._replace(func=_as_float(o.func)) for o in program.outputs)
             program = Program(0, tuple(real), program.requirements)
-        program = program.transform(classify_updates()).transform(outline_clamps())
+        program = program.transform(classify_updates()).transform(outline_boundaries())
         program = program.transform(outline_common(o.func for o in program.outputs))
         self.program = program.transform(outline_chains(o.func for o in program.outputs))
 
@@ -136,7 +137,7 @@ def apply_template(lowering: Lowering, step: Step, *given: Func) -> list[Func]:
         known[blank] = whole = define(blank.name, blank.rank + (layout.batch is not None), value)
         if layout.batch is not None:
             item = whole[(*variables(blank.rank), ZERO)]
-            known[blank] = define(blank.name, blank.rank, item, ("item", lowering.at, blank.attr))
+            known[blank] = define(blank.name, blank.rank, item, Mark((lowering.at, blank.origin)))
             batched[known[blank]] = whole
             items = lowering.extents(source)[::-1][layout.batch]
         extents = _extents(layout, lowering.extents(source)[::-1])

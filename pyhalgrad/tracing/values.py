@@ -17,6 +17,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
+from . import foreign
+
 # An axis is (input, axis), with input -1 for the node itself. A link ties an axis to another, to a
 # constant extent, or to one of the words in `lowering.ROLES`. An unlinked axis has its own size.
 Axis = tuple[int, int]
@@ -384,9 +386,7 @@ def lift(value: Any, name: str = "an operand") -> Traced:
         result.is_weak = result.is_python = True
         return result
     if not isinstance(value, (np.ndarray, np.generic)) and is_foreign(value):
-        from .. import frameworks
-
-        result = frameworks.lift(value, name)
+        result = foreign.frameworks.lift(value, name)
         result.is_row_major = False
         return _kept(result)
     if kind is not np.ndarray:

@@ -1,0 +1,1 @@
+"""Operators, transforms, and the tools that check, explain and time them."""

@@ -1,1 +1,0 @@
-"""Everything that touches Halide: reading pipelines, emitting kernels, compiling and linking."""

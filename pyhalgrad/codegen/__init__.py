@@ -1,0 +1,1 @@
+"""A plan to Halide and C, and those to machine code. Nothing here decides anything."""

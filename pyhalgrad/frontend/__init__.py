@@ -1,0 +1,1 @@
+"""Halide pipelines to IR."""

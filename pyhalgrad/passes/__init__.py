@@ -1,0 +1,1 @@
+"""Rewrites of IR to IR. compile.py lists them in order."""
