@@ -3,10 +3,12 @@
 With the logger `pyhalgrad.passes` at the level DEBUG, the IR is printed after each pass.
 """
 
+import contextlib
 import ctypes
+import gc
 import json
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,7 +28,7 @@ from .passes.decisions import round_decisions
 from .passes.folds import divide_folds, separate_margins
 from .passes.gathers import pack_gathers
 from .passes.gpu_folds import prepare_gpu_folds
-from .passes.regroup import chain_sums, merge_sums, split_sums, sum_windows_first
+from .passes.regroup import chain_sums, merge_sums, outline_terms, split_sums, sum_windows_first
 from .passes.remainders import expand_remainders
 from .passes.scatters import pack_scatters, prepare_scatters
 from .passes.share import clamp_gathers, deinterleave_inputs, inline_trivial, share_work
@@ -76,6 +78,7 @@ def passes(machine: Machine) -> list[Pass]:
         tidy,
         faster(split_sums),
         faster(chain_sums),
+        faster(outline_terms),
         needed(clamp_gathers),
         *on_cpu(faster(pack_gathers), tidy, faster(pack_scatters), tidy),
         *on_cpu(faster(prepare_scatters, lanes=machine.lanes), tidy),
@@ -111,6 +114,23 @@ def run_passes(program: Program, machine: Machine) -> Program:
 
 def make_plan(choices: Sequence[Program], machine: Machine) -> Plan:
     """The plan of the cheapest of some programs that compute the same thing."""
+    with _without_collecting():
+        return _cheapest_plan(choices, machine)
+
+
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Planning makes millions of objects. Looking for cycles among them would take a third of it."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def _cheapest_plan(choices: Sequence[Program], machine: Machine) -> Plan:
     finished = [run_passes(program, machine) for program in choices]
     draft = min((place(program, machine) for program in finished), key=lambda draft: draft.cost)
     program = draft.program

@@ -47,7 +47,7 @@ class Interpreter:
         for f in funcs(output.func for output in self.program.outputs):
             run.held(f)
         results = []
-        for f, extents, _ in self.program.outputs:
+        for f, extents, *_ in self.program.outputs:
             grid = _grid([(0, int(run.value(n)) - 1) for n in extents])
             results.append(np.array(run.held(f).read(0, grid), f.type.dtype).T.copy())
         return results
@@ -118,7 +118,7 @@ class _Run:
 
     def _input(self, f):
         """What lies outside an array is NaN, so no result can depend on it unnoticed."""
-        data = np.asarray(self.inputs[f.attr], f.type.dtype).T
+        data = np.asarray(self.inputs[f.origin.position], f.type.dtype).T
         needed = zip(self._box(self.boxes.get(f, f.domain)), data.shape, strict=True)
         box = [(min(low, 0), max(high, n - 1)) for (low, high), n in needed]
         held = _Held(
@@ -149,15 +149,18 @@ class _Run:
 
     def _fold(self, f, held, known):
         full = np.broadcast_shapes(*(i.shape for i in known.values()))
+        if f.type.is_float:  # Added one by one, a float32 sum would drift.
+            held.parts[0] = np.array(held.parts[0], np.float64)
         for index, (value,) in f.writes:
             place = held.place([np.broadcast_to(self.value(i, known), full) for i in index])
             values = np.broadcast_to(self.value(value, known), full).astype(f.type.dtype)
             with np.errstate(all="ignore"):
                 if place:
-                    _COMBINE[f.attr].at(held.parts[0], place, values)
+                    _COMBINE[f.op].at(held.parts[0], place, values)
                 else:
-                    total, dtype = _COMBINE[f.attr].reduce, f.type.dtype
+                    total, dtype = _COMBINE[f.op].reduce, held.parts[0].dtype
                     held.parts[0][()] = total(values, None, dtype, initial=held.parts[0])
+        held.parts[0] = held.parts[0].astype(f.type.dtype)
 
     def _step(self, f, held, names):
         for index, values in f.writes:

@@ -9,7 +9,7 @@ import pytest
 from pyhalgrad.ad.rules import TANGENT_RULES
 from pyhalgrad.ir.bounds import Intervals
 from pyhalgrad.ir.expr import TRUE, const, rvar, var
-from pyhalgrad.ir.func import Kind, Write, define, make, scalar, state
+from pyhalgrad.ir.func import Blank, Kind, Write, define, make, scalar, state
 from pyhalgrad.ir.printer import show
 from pyhalgrad.ir.semantics import compute
 from pyhalgrad.ir.simplify import apply, eq, maximum, minimum, select
@@ -83,7 +83,7 @@ def test_equal_sums_are_one_node():
 @pytest.mark.parametrize("op", TANGENT_RULES)
 def test_each_tangent_rule_matches_differences(op):
     rules = TANGENT_RULES[op]
-    operands = [scalar(name, F64, name)[()] for name in "ab"[: len(rules)]]
+    operands = [scalar(name, F64, Blank(name))[()] for name in "ab"[: len(rules)]]
     point = dict(zip(operands, np.array([1.7 if op is Op.ACOSH else 0.7, 0.3]), strict=False))
     y = apply(op, *operands)
     for rule, x in zip(rules, operands, strict=True):
@@ -97,7 +97,7 @@ def test_every_smooth_library_function_has_a_rule():
 
 
 def test_depth_is_no_limit():
-    a, b = (scalar(name, F32, name)[()] for name in "ab")
+    a, b = (scalar(name, F32, Blank(name))[()] for name in "ab")
     chains = [a, b]
     for _ in range(5000):
         chains = [apply(Op.COS, e) for e in chains]

@@ -6,6 +6,7 @@ random_use.py runs them as users do. Any range of seeds:
 
 import argparse
 import functools
+import signal
 import time
 import traceback
 import warnings
@@ -26,6 +27,7 @@ from pyhalgrad.target import host_targets
 from pyhalgrad.tracing.graph import plan_for, recording
 
 STEP = 1e-6
+PATIENCE = 120  # seconds for one seed
 SIDES = [1, 1, 2, 3, 4, 5, 6, 7]
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyhalgrad.ZeroGradientWarning")
@@ -173,7 +175,7 @@ def check_planned(seed):
     operator = operator_of(pipeline)
     with recording() as programs:
         phg.vjp(lambda *x: operator(*x, *fixed), *map(np.float32, point))[1](cotangent)
-    assert plan_for(programs[0], host_targets()[0])[0].steps
+    assert plan_for(programs[0], host_targets()[0])[0].kernels
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -204,6 +206,10 @@ CHECKS = {
 }
 
 
+def give_up(number, frame):
+    raise TimeoutError(f"not done after {PATIENCE} s")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("first", type=int)
@@ -211,11 +217,13 @@ def main():
     parser.add_argument("--checks", nargs="+", choices=list(CHECKS), default=list(CHECKS))
     args = parser.parse_args()
     warnings.simplefilter("ignore", phg.ZeroGradientWarning)
+    signal.signal(signal.SIGALRM, give_up)
     failures = 0
     for seed in range(args.first, args.last + 1):
         for check in map(CHECKS.get, args.checks):
             start, outcome = time.perf_counter(), "ok"
             try:
+                signal.alarm(PATIENCE)
                 check(seed)
             except (Exception, hl.HalideError) as error:
                 where = traceback.extract_tb(error.__traceback__)[-1]

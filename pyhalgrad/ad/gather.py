@@ -11,7 +11,7 @@ from ..ir.indexing import is_affine
 from ..ir.nominal import is_long, nominal_extent
 from ..ir.prove import is_at_most
 from ..ir.simplify import all_of, clamp, eq, select, total, within
-from ..ir.types import LIBRARY, ROUNDINGS, Op
+from ..ir.types import I32, LIBRARY, ROUNDINGS, Op
 from ..ir.walk import at, is_gather, nodes, outline, substitute, substitution
 
 _MAX_PERIOD = 1024
@@ -230,7 +230,13 @@ def _padded(name: str, value: Expr, inside: Expr, clamped: dict[Expr, Expr]) -> 
     if inside is TRUE:
         return value
     mask = sum(v.mask for v in clamped)
+    # A weight that repeats, as `basis[x % 8]` does, is the same inside as outside.
+    periodic = {
+        e: ZERO for e in nodes([value]) if e.op is Op.MOD and e.type == I32 and is_affine(e)
+    }
     moving = [e for e in nodes([value]) if e.mask & mask]
+    if periodic:
+        moving = [e for e in moving if e.op is not Op.READ or substitute(e, periodic).mask & mask]
     reads = [e for e in moving if e.op is Op.READ]
     is_tame = not any(
         e.op in _UNSAFE and e.type.is_float and e.args[-1 if e.op is Op.DIV else 0].mask & mask

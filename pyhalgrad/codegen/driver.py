@@ -257,7 +257,7 @@ class _TileWriter:
     def piece(self, piece: Piece) -> None:
         wholes = [self.raw(buffer) for buffer, _ in piece.outputs]
         boxes = [self.box(box) for _, box in piece.outputs]
-        inputs = list(map(self.raw, piece.inputs))
+        inputs = list(map(self.raw, (*piece.inputs, *piece.fetched)))
         test = "" if piece.condition is TRUE else f"if ({self.value(piece.condition)}) "
         outside = None
         if piece.inputs and piece.inputs[0].level is Level.PATCHES:

@@ -1,6 +1,5 @@
 """A stage's code as a scheduled Halide pipeline."""
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,8 +8,8 @@ import halide as hl
 from ..frontend.constants import halide_type
 from ..ir.expr import TRUE, Expr, rvar, var
 from ..ir.func import Box, Kind, Range, Write, extent, identity
-from ..ir.types import F32, Op
-from ..passes.drift import RUN, is_short
+from ..ir.types import Op
+from ..passes.drift import RUN
 from ..schedule.plan import Code, Nest, Update
 from .expressions import FUNCTIONS, pick
 from .idioms import element, unbounded
@@ -69,8 +68,7 @@ class Emitter(Scope):
 
     def reduction_domain(self, nest: Nest, box: Box) -> tuple[list[hl.RVar], hl.RVar | None]:
         """The variables of a reduction's steps, and for a long float32 sum `fold_up`'s `part`."""
-        terms = nest.updates[0].writes[0].values
-        if nest.op is not Op.ADD or is_short(box) or all(term.type != F32 for term in terms):
+        if not nest.sets_aside:
             return self.domain(nest, box), None
         part, *r = self.domain(nest, box, [2])
         translate, count, is_first = self.translator(nest), hl.u32(0), hl.cast(hl.Bool(), 1)
@@ -111,9 +109,7 @@ class Emitter(Scope):
                 hl.TailStrategy.GuardWithIf,
             )
         f.reorder(self.lane, *inside, self.outer, *rest).vectorize(self.lane)
-        f.never_partition_all()
-        if os.environ.get("PARTITION"):
-            f.partition(self.outer, hl.Partition.Auto)
+        f.never_partition_all().partition(self.outer, hl.Partition.Auto)
         return self.outer
 
     def result(self, f: hl.Func, nest: Nest, layout: Sequence[int]) -> None:
@@ -296,9 +292,12 @@ class Emitter(Scope):
     def update_loops(self, stage: Any, nest: Nest, update: Update, r: Sequence[hl.RVar]) -> None:
         pure = [d for d in nest.order if all(w.index[d] is var(d) for w in update.writes)]
         # Independent points go inside the domain's loops, where they hide each other's latency.
-        inside = [d for d in pure if var(d) is nest.vectors.along or var(d) not in nest.long]
-        if nest.accumulates:
-            inside = [d for d in inside if d != len(nest.box) - 1]
+        is_few = [extent(ends).op is Op.CONST or nest.kind is not Kind.FOLD for ends in nest.box]
+        inside = [
+            d
+            for d in pure
+            if var(d) is nest.vectors.along or (var(d) not in nest.long and is_few[d])
+        ]
         outside = [self.vars[d] for d in pure if d not in inside]
         loops = [self.vars[d] for d in inside]
         for d in inside:

@@ -8,7 +8,7 @@ import halide as hl
 
 from ..frontend.constants import as_expr, constant, halide_type
 from ..ir.expr import Expr
-from ..ir.types import I32, IN_HALIDE, LIBRARY, ROUNDINGS, U32, Op
+from ..ir.types import F32, I32, IN_HALIDE, LIBRARY, ROUNDINGS, U32, Op
 from ..ir.walk import postorder
 from . import basic, maths, trigonometry
 from .idioms import hidden
@@ -43,6 +43,7 @@ class Translator:
         self.done = {v: as_expr(name) for v, name in names.items()}
         self.params, self.read = params, read
         self.on_gpu = False
+        self.has_masks = False  # as AVX-512 has
         # Halide 21 can crash on a condition that holds a promise, so they are clamps by default.
         self.has_no_conditions = False
 
@@ -72,6 +73,11 @@ class Translator:
             return args[0] + args[1] - both * (2 if e.op is Op.XOR else 1)
         if e.op is Op.PROMISE:
             return (hl.unsafe_promise_clamped if self.has_no_conditions else hl.clamp)(*args)
+        if e.op is Op.SCRUB and self.has_masks and e.type == F32:
+            # Adding -0.0 changes nothing, so LLVM makes a masked operation of a sum with this.
+            # It does so only for a test of `!=`, which Halide would turn round.
+            is_open = (hl.abs(args[0]) > 0) | basic.is_nan(args[0])
+            return hl.select(is_open, args[1], hl.reinterpret(hl.Float(32), hl.u32(1) << 31))
         if e.op is Op.SCRUB and e.args[1].op is Op.MUL and e.args[1].args[0] is e.args[0]:
             # With the slope cleared instead, the product can fuse with a sum.
             return args[0] * FUNCTIONS[Op.SCRUB](args[0], self(e.args[1].args[1]))

@@ -8,10 +8,16 @@ from collections.abc import Sequence
 
 import halide as hl
 
-from ..ir.expr import free_variables
+from ..ir.expr import Expr, free_variables
+from ..ir.func import Operand
 from ..schedule.plan import Nest
 from .idioms import needing
 from .scope import Scope
+
+
+def _position(read: Expr) -> int:
+    assert isinstance(read.func.origin, Operand)
+    return read.func.origin.position
 
 
 def with_prefetches(
@@ -23,11 +29,11 @@ def with_prefetches(
     translate, unused = scope.translator(nest), hl.u8(0)
     for read in nest.ahead:
         # The inputs are declared as bytes, the only type that Halide 21 spaces prefetches for.
-        buffer, size = scope.inputs[read.func.origin.position], read.type.bits // 8
+        buffer, size = scope.inputs[_position(read)], read.type.bits // 8
         firsts = [buffer.dim(d).min() for d in range(len(read.args))]
         index = (a + (translate(i) - a) * size for i, a in zip(read.args, firsts, strict=True))
         unused += buffer[tuple(index)]
-    ahead = hl.Func("_".join(["ahead", *(str(read.func.origin.position) for read in nest.ahead)]))
+    ahead = hl.Func("_".join(["ahead", *(str(_position(read)) for read in nest.ahead)]))
     x, *rest = (scope.vars[v.attr] for v in free_variables(*nest.ahead))
     ahead[(x, *rest)] = unused
     ahead.compute_at(scope.host(f, nest), scope.outer)

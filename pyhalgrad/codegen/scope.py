@@ -23,7 +23,7 @@ class Scope:
         self.params = [hl.Param(halide_type(t), f"p{i}") for i, t in enumerate(code.params)]
         self.inputs = [
             hl.ImageParam(halide_type(type), len(extents), f"in{i}")
-            for i, (type, extents, _) in enumerate(code.inputs)
+            for i, (type, extents, *_) in enumerate(code.inputs)
         ]
         self.stages = [hl.Func(f"s{i}") for i in range(len(code.nests))]
         self.vars = [hl.Var(f"x{d}") for d in range(max(len(n.box) for n in code.nests))]
@@ -71,4 +71,5 @@ class Scope:
         known = {var(d): v for d, v in enumerate(self.vars)} | dict(names or {})
         translate = Translator(known, self.params, read)
         translate.has_no_conditions = nest.vectors.channels > 0
+        translate.has_masks = self.code.lanes == 16 and nest.vectors.width >= 16
         return translate

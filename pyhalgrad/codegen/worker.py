@@ -63,19 +63,19 @@ def compile_kernel(
     outputs: list,
     ahead: int,
 ) -> None:
-    """Each of `inputs` is a type, extents and a model; `outputs` has each sink's extents.
+    """Each of `inputs` is an `Input` of schedule/plan.py; `outputs` has each sink's extents.
 
     `ahead` is the number of Funcs that prefetch.py made.
     """
     scalars = [hl.Param(hl.Float(32), "minus_zero")]
     scalars += [hl.Param(_type(*type), f"p{i}") for i, type in enumerate(params)]
     buffers: list[hl.ImageParam] = []
-    for i, (type, extents, like) in enumerate(inputs):
+    for i, (type, extents, like, twin) in enumerate(inputs):
         buffers.append(hl.ImageParam(_type(*type), len(extents), f"in{i}"))
         _lay_out(buffers[i], extents, buffers[like])
         for d, count in enumerate(extents):
-            if count:
-                buffers[i].dim(d).set_min(0)
+            if count or twin != i:
+                buffers[i].dim(d).set_min(0 if count else buffers[twin].dim(d).min())
     given = {argument.name(): argument.parameter() for argument in (*scalars, *buffers)}
     pipeline = hl.deserialize_pipeline(Path(source).read_bytes(), given)
     for sink, extents in zip(pipeline.outputs(), outputs, strict=True):

@@ -35,6 +35,7 @@ class Size(NamedTuple):
     slot: int
     nominal: int
     scales: bool  # it grows with the job, like an image's width and unlike a kernel's
+    least: int = 1  # that it can be
 
 
 class _WrittenZero(float):
@@ -218,7 +219,7 @@ def _range(e: Expr) -> tuple[float, float]:
     if op is Op.CONST:
         return e.attr, e.attr
     if op is Op.SIZE:
-        return 1, limits[1]
+        return e.attr.least, limits[1]
     if not e.args or e.args[-1].type.is_float or op in (Op.READ, Op.SELF):
         return limits
     (a, b), (c, d) = e.args[0].range, e.args[-1].range
@@ -294,8 +295,8 @@ def free_variables(*exprs: Expr) -> list[Expr]:
     return [var(i) if i < MAX_RANK else rvar(i - MAX_RANK) for i in bits]
 
 
-def size(slot: int, nominal: int = 16, scales: bool = False) -> Expr:
-    return node(Op.SIZE, I32, (), Size(slot, nominal, scales))
+def size(slot: int, nominal: int = 16, scales: bool = False, least: int = 1) -> Expr:
+    return node(Op.SIZE, I32, (), Size(slot, max(nominal, least), scales, least))
 
 
 TRUE, FALSE, ZERO, ONE = const(1, BOOL), const(0, BOOL), const(0), const(1)

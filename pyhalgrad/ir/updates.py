@@ -109,8 +109,24 @@ def _as_fold(f: Func, k: int) -> Func | None:
         return fold(f.name, op, f.domain, [write], f.values[k])
     if _inverse(f) is not None:  # Each place is written once, so there is nothing to add up.
         return None
-    found = fold(f.name, op, f.domain, [write]).here
-    return define(f.name, f.rank, found if f.values[k].equals(0) else wrapped(f.values[k] + found))
+    start, found = _with_earlier_updates(f.values[k], fold(f.name, op, f.domain, [write]))
+    return define(f.name, f.rank, found.here if start.equals(0) else wrapped(start + found.here))
+
+
+def _with_earlier_updates(start: Expr, scatter: Func) -> tuple[Expr, Func]:
+    """Updates in a row that add to one Func, such as a splat's four corners, are one scatter."""
+    is_earlier = start.op is Op.READ and start.func.name == scatter.name
+    if not is_earlier or start.func.kind is not Kind.MAP or start is not start.func.here:
+        return start, scatter
+    value = start.func.values[0]
+    while value.op is Op.READ and value.func.kind is Kind.MAP and value is value.func.here:
+        value = value.func.values[0]
+    before, last = value.args if value.op is Op.ADD else (const(0, value.type), value)
+    earlier = last.func if last.op is Op.READ and last is last.func.here else scatter
+    shapes = {(g.op, g.domain, *map(g.is_pure, range(g.rank))) for g in (earlier, scatter)}
+    if earlier is scatter or len(shapes) > 1 or not scatter.scatters:
+        return start, scatter
+    return before, scatter.replace(writes=(*earlier.writes, *scatter.writes))
 
 
 def _inverse(f: Func) -> dict[Expr, Expr] | None:

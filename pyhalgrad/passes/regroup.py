@@ -9,7 +9,7 @@ from ..ir.nominal import is_long
 from ..ir.program import Program
 from ..ir.simplify import operands, total
 from ..ir.types import Op
-from ..ir.walk import Transformer, funcs, heights, inlined, reads_in, reads_of, substitute
+from ..ir.walk import Transformer, funcs, heights, inlined, outline, reads_in, reads_of, substitute
 
 _FEW_ROUNDS = 3
 
@@ -103,6 +103,25 @@ def split_sums(program: Program) -> Program:
 
     transformer = Transformer(on_func=on_func)
     return program.map_roots(transformer.func)
+
+
+def outline_terms(program: Program) -> Program:
+    """The term of a sum over an image becomes a map, so its work can be matched with other maps'."""
+
+    def on_func(old: Func, f: Func) -> Func:
+        if (
+            f.kind is not Kind.FOLD
+            or f.rank
+            or len(f.writes) > 1
+            or not all(map(is_long, f.domain))
+        ):
+            return f
+        [term] = f.writes[0].values
+        if term.op is Op.READ or not term.type.is_float:
+            return f
+        return f.replace(writes=(Write((), (outline(f"{f.name}_term", term),)),))
+
+    return program.map_roots(Transformer(on_func=on_func).func)
 
 
 def chain_sums(program: Program) -> Program:

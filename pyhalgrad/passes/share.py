@@ -175,7 +175,8 @@ def share_work(program: Program, lanes: int) -> Program:
     chosen = {e for e, bit in tops if users[e] != bit and cost[e] >= _WORTH_SHARING}
     for e in everything:
         for arg in e.args:
-            is_shared = users[arg] != users[e] and cost[arg] >= _WORTH_SHARING
+            repeats = min(users[arg].bit_count() - 1, 2)
+            is_shared = users[arg] != users[e] and cost[arg] * repeats >= _WORTH_SHARING
             is_repeated = e.mask & PURE_VARS and not arg.mask & PURE_VARS
             # A step of a scan may have to run on one element at a time, but this need not.
             is_stateless = e.mask & STATE and arg.op is not Op.READ and cost[arg] >= _WORTH_A_VECTOR

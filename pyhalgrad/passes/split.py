@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..ir.expr import ZERO, Expr, const, rvar, var
+from ..ir.expr import PURE_VARS, ZERO, Expr, const, rvar, var
 from ..ir.func import Func, Kind, Write, define, extent, state
 from ..ir.integers import wrapped
 from ..ir.program import Output, Program, Spelled
@@ -131,6 +131,10 @@ def _unrolled(f: Func) -> Func:
         so_far = math.prod(map(len, steps.values())) * len(f.writes)
         if count.op is Op.CONST and 0 < count.attr <= min(longest, _MOST_STEPS // so_far):
             steps[d] = [ends[0] + i for i in range(count.attr)]
+    if len(steps) < len(f.domain) and not f.scatters:
+        # Taps in a loop add to one sum after another, which takes fewer registers.
+        moved = [i.mask for read in reads_of(f) for i in read.args if i.mask & PURE_VARS]
+        steps = {d: s for d, s in steps.items() if not any(m & rvar(d).mask for m in moved)}
     kept = [d for d in range(len(f.domain)) if d not in steps]
     values: dict[tuple[Expr, ...], Expr] = {}
     for point in itertools.product(*steps.values()):

@@ -5,14 +5,15 @@ from dataclasses import dataclass, field
 
 from ..ir.boundaries import reach
 from ..ir.bounds import DriverIntervals, UnboundedError, grown, hull, ranges_of
-from ..ir.expr import DATA, FALSE, MEMORY, TRUE, ZERO, Expr, const, node, rvar, var
-from ..ir.func import Box, Func, Range, Role, extent
+from ..ir.expr import DATA, FALSE, MEMORY, TRUE, ZERO, Expr, const, node, var
+from ..ir.func import Box, Func, Range, extent
 from ..ir.guards import narrowed
-from ..ir.nominal import is_long, is_wide, nominal
+from ..ir.nominal import is_long, nominal
 from ..ir.prove import is_at_most
 from ..ir.simplify import all_of, apply, maximum, minimum, select
 from ..ir.types import I32, Op
 from ..ir.walk import Rewriter, reads_of
+from ..passes.packs import is_pack
 from .accesses import confined_reads
 from .bodies import Body
 from .drafts import DraftKernel, DraftStage
@@ -27,16 +28,11 @@ def opaque(ends: Range) -> Range:
     return low, low + count - 1 if count.op is Op.CONST else high
 
 
-def measuring_vector(body: Body, lanes: int) -> tuple[Expr | None, int]:
-    """The variable and the width with which a tile finds the box that it scatters to."""
-    wide = (rvar(d) for d, ends in enumerate(body.funcs[0].domain) if is_wide(ends))
-    v = next(wide, None) if body.stage.lead.role is Role.PATCHED else None
-    return v, 1 if v is None else lanes
-
-
 def _fitted(body: Body, box: Box, limit: Box | None) -> list[Range]:
     """At least a vector and a block long, and in whole periods, without leaving `limit`."""
     (v, width, period, blocks, *_), sides = body.vectors, list(box)
+    if limit is not None and is_pack(body.stage.lead):  # Its lanes are unrolled.
+        sides[0] = limit[0]
     if v is None or v.op is not Op.VAR:
         return sides
     for d, size, step in ((v.attr, width, period), *((d, size, 1) for d, size in blocks)):
@@ -58,12 +54,12 @@ def _settle(body: Body, box: Box, domain: Box, limit: Box | None) -> None:
     body.domain = tuple(map(opaque, steps))
 
 
-def _ranges(body: Body, lanes: int) -> dict[Expr, Range]:
+def _ranges(body: Body) -> dict[Expr, Range]:
     """What its variables take, in all of its loops."""
     ranges = ranges_of(body.box, body.domain)
     if body.vectors.channels:
         ranges[var(0)] = ZERO, const(body.vectors.channels - 1)
-    for v, width in (body.vectors[:2], measuring_vector(body, lanes)):
+    for v, width, *_ in (body.vectors, body.measuring):
         if (
             v is not None and v.op is Op.RVAR
         ):  # The last vector is moved back to end with the domain.
@@ -98,9 +94,7 @@ def _reads(body: Body) -> list[Expr]:
     return list(dict.fromkeys(read for f in body.funcs for read in reads_of(f)))
 
 
-def size_whole(
-    bodies: Sequence[Body], kernel: DraftKernel, memory: dict[Func, Box], lanes: int
-) -> None:
+def size_whole(bodies: Sequence[Body], kernel: DraftKernel, memory: dict[Func, Box]) -> None:
     """Set each `whole`. `memory` has what later kernels read of each Func, and gains this one's."""
     needs: dict[DraftStage, Box] = {}
     for body in reversed(bodies):
@@ -111,7 +105,7 @@ def size_whole(
         box = tuple((a, maximum(b, a)) for a, b in (stage.whole if box is None else box))
         _settle(body, box, body.funcs[0].domain, None)
         body.whole = body.box
-        bounds = DriverIntervals(_ranges(body, lanes))
+        bounds = DriverIntervals(_ranges(body))
         within = _within_memory(bounds, kernel)
         body.funcs = [f.map_exprs(within) for f in body.funcs]
         for read in _reads(body):
@@ -132,10 +126,7 @@ class _Need:
 
 
 def size_tile(
-    bodies: Sequence[Body],
-    kernel: DraftKernel,
-    of_sink: Callable[[Body], tuple[Box, Box]],
-    lanes: int,
+    bodies: Sequence[Body], kernel: DraftKernel, of_sink: Callable[[Body], tuple[Box, Box]]
 ) -> None:
     """Set each `box`, `domain` and `condition`, for the tile that a kernel is called for."""
     needs = {body.stage: _Need() for body in bodies}
@@ -150,7 +141,7 @@ def size_tile(
             body.condition = FALSE
             for condition in need.conditions:
                 body.condition |= condition
-        _note_reads(body, {f: needs[s] for f, s in kernel.homes.items() if s in needs}, lanes)
+        _note_reads(body, {f: needs[s] for f, s in kernel.homes.items() if s in needs})
 
 
 def _not_empty(ends: Range, whole: Range) -> Range:
@@ -160,14 +151,14 @@ def _not_empty(ends: Range, whole: Range) -> Range:
     return low, maximum(ends[1], low)
 
 
-def _note_reads(body: Body, needs: Mapping[Func, _Need], lanes: int) -> None:
+def _note_reads(body: Body, needs: Mapping[Func, _Need]) -> None:
     """A read that counts only in part of the image is needed only by the tiles there.
 
     Other tiles still evaluate it, and drop its value. Its index is marked to stay inside whatever
     they hold.
     """
     reads = [read for read in _reads(body) if read.func in needs]
-    ranges, whole, along = _ranges(body, lanes), body.whole_ranges, body.stage.along
+    ranges, whole, along = _ranges(body), body.whole_ranges, body.stage.along
     confined = confined_reads(body.funcs, whole) if reads else {}
     bounds, marked = DriverIntervals(ranges), {}
     may_be_idle = not all(is_at_most(*ends) for ends in body.funcs[0].domain)

@@ -8,7 +8,7 @@ from ..ir.expr import MEMORY, ONE, VARYING, ZERO, Expr, node, var
 from ..ir.func import Box, Func, InRegisters, Operand, Range, array, extent
 from ..ir.indexing import is_plain
 from ..ir.simplify import from_form, rebuild
-from ..ir.types import F32, I32, Op
+from ..ir.types import F32, I32, Op, Type
 from ..ir.walk import postorder
 from ..passes.packs import needless_clamp
 from .plan import Buffer, Code, Input, Level, Nest, Piece, Update
@@ -21,6 +21,7 @@ class Location(NamedTuple):
     order: tuple[int, ...]  # the Func's dimensions, from innermost in storage
 
 
+_BYTE = Type("u", 8)
 Locations = Mapping[tuple[Func, int], Location]
 
 
@@ -34,14 +35,19 @@ def piece_of(
 ) -> Piece:
     anonymous = _Anonymiser(locations)
     nests = tuple(map(anonymous.nest, nests))
-    buffers = tuple(anonymous.inputs)
-    strides = list(map(_strides, buffers))
-    inputs = (
-        Input(buffer.type, _constant_extents(buffer), strides.index(own))
-        for buffer, own in zip(buffers, strides, strict=True)
-    )
+    nests = tuple(nest._replace(ahead=tuple(map(anonymous.ahead, nest.ahead))) for nest in nests)
+    read, fetched = list(anonymous.inputs), anonymous.fetched
+    strides, boxes = list(map(_strides, read)), [(_strides(b), b.box) for b in read]
+    inputs = [
+        Input(b.type, _constant_extents(b), strides.index(_strides(b)), boxes.index(own))
+        for b, own in zip(read, boxes, strict=True)
+    ]
+    # What is only prefetched is declared as bytes; see codegen/prefetch.py.
+    inputs += (Input(_BYTE, (0,) * len(b.box), i, i) for i, b in enumerate(fetched, len(read)))
     code = Code(tuple(p.type for p in anonymous.params), tuple(inputs), nests, lanes)
-    return Piece(label, code, tuple(anonymous.params), buffers, tuple(outputs), condition)
+    return Piece(
+        label, code, tuple(anonymous.params), tuple(read), tuple(outputs), condition, tuple(fetched)
+    )
 
 
 def _strides(buffer: Buffer) -> object:
@@ -72,6 +78,11 @@ def _is_param(e: Expr) -> bool:
     return not e.mask & (VARYING | MEMORY)
 
 
+def _uniform_part(e: Expr) -> Expr:
+    terms, constant = e.form
+    return from_form(({atom: n for atom, n in terms.items() if _is_param(atom)}, constant))
+
+
 def _needs_clamp(index: Expr) -> bool:
     """Whether Halide might not see that an index stays in the box that was made for it."""
     return not is_plain(index) or (not is_monotone(index) and as_function(index) is not None)
@@ -85,6 +96,7 @@ class _Anonymiser:
         self.params: list[Expr] = []
         self.shared: dict[Expr, Expr] = {}
         self.inputs: dict[Buffer, int] = {}
+        self.fetched: list[Buffer] = []
         self.done: dict[Expr, Expr] = {}
 
     def nest(self, nest: Nest) -> Nest:
@@ -97,7 +109,19 @@ class _Anonymiser:
             Update(tuple(map(self._range, domain)), writes, guard)
             for domain, writes, guard in mapped.updates
         )
-        return mapped._replace(box=box, updates=tuple(updates), ahead=tuple(map(self, nest.ahead)))
+        return mapped._replace(box=box, updates=tuple(updates))
+
+    def ahead(self, read: Expr) -> Expr:
+        """Its buffer is passed again, after all those that are really read."""
+        holder = self.locations[read.attr].holder
+        assert isinstance(holder, Buffer)
+        origin = Operand(len(self.inputs) + len(self.fetched))
+        self.fetched.append(holder)
+        index = []
+        for position in read.args:  # Its offset differs from stage to stage, so it is passed in.
+            offset = _uniform_part(position)
+            index.append(self(position - offset) + self._new_param(offset))
+        return array("", read.type, [ONE] * len(index), origin)[index]
 
     def _new_param(self, e: Expr) -> Expr:
         if e.op is Op.CONST:
@@ -145,11 +169,9 @@ class _Anonymiser:
         if _is_param(e):
             return self._param(e)
         if e.terms:
-            terms, constant = e.terms
-            uniform = {atom: n for atom, n in terms.items() if _is_param(atom)}
-            result = self._param(from_form((uniform, constant)))
+            result = self._param(_uniform_part(e))
             for atom in self._operands(e):
-                result += self.done[atom] * terms[atom]
+                result += self.done[atom] * e.terms[0][atom]
             return result
         if e.type == I32 and (parts := needless_clamp(e)):
             return node(Op.PROMISE, I32, tuple(map(self, parts)))

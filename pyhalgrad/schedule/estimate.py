@@ -22,6 +22,7 @@ from ..passes.split import SHORT
 from . import costs
 from .accesses import Access, Reach, Typical, interior_of, typical
 from .drafts import DraftKernel, DraftStage, Span, is_divided, points
+from .tape import SHALLOW, adjoints, checkpoints, depths, moves
 
 # Halide's compile time grows faster than a stage's size, and planning than a kernel's stages.
 STAGE_SIZE, KERNEL_STAGES = 700, 128
@@ -29,7 +30,10 @@ STAGE_SIZE, KERNEL_STAGES = 700, 128
 _SHARED_CHAIN, _SHARING = 12, 8
 _WINDOW = 16  # a Func with more values than this for each pixel is stored only for a large gain
 _NARROW_IMAGE = 384  # Borders are costed at this width, so that small images do not suffer.
+WRITTEN = 1.3  # what writing a buffer costs, beside reading it
+ONE_ROUND = 2  # stencils
 _STAGE = 200  # the cost of starting a stage in a tile
+_NARROWED = 0.5  # what a sum loses when a border keeps its vectors single
 _SCATTERED = 3.5  # of one write of a scatter, which also loads what it adds to
 _TRANSPOSED = 6  # how much dearer it is to load a vector of pixels from packs
 _PARTED, _STRIDED = 2.5, 8  # and from a caller's array with a few, or many, interleaved channels
@@ -64,16 +68,43 @@ class Estimator:
         # What a Func's producers cost, if each is computed again or fetched, whichever is cheaper.
         # Each reader of a producer bears its share.
         self.upstream: dict[Func, float] = {}
+        self.depth = depths(self.order, lambda f: self.typical(f).accesses)
+        self.is_deep = max(self.depth.values()) > 3 * SHALLOW and not machine.gpu
+        self.backward = adjoints(self.order)
+        deep = (f for f in self.order if self.is_deep and self.depth[f] > SHALLOW)
+        self.stencils = {f for f in deep if any(map(moves, self.typical(f).accesses))}
+        self.kept: set[Func] = set()
+        if self.is_deep:
+            self.kept = checkpoints(
+                self.depth, self.stencils, self.backward, self._computing, self._keeping
+            )
         total: dict[Func, float] = {}
         for f in self.order:
             self.upstream[f] = sum(
                 (self.fetch(p) if p.is_input else min(total[p], 2 * self.fetch(p))) / readers[p]
                 for p in producers(f)
             )
-            steps: float = nominal_volume(e for d, e in enumerate(self.boxes[f]) if f.is_pure(d))
-            is_serial = f.scatters and not margins(f, machine.gpu)
-            steps *= nominal_volume(f.domain) / (1 if is_serial else machine.lanes)
-            total[f] = self.upstream[f] + steps * (self.arithmetic(f) + len(reads_of(f)))
+            total[f] = self.fetch(f) if f in self.kept else self.upstream[f] + self._computing(f)
+
+    def _computing(self, f: Func) -> float:
+        """Once, over its whole box."""
+        steps: float = nominal_volume(e for d, e in enumerate(self.boxes[f]) if f.is_pure(d))
+        is_serial = f.scatters and not margins(f, self.machine.gpu)
+        steps *= nominal_volume(f.domain) / (1 if is_serial else self.machine.lanes)
+        return steps * (self.arithmetic(f) + len(reads_of(f)))
+
+    def _keeping(self, f: Func) -> float:
+        return self.fetch(f) * (WRITTEN + 1) * self.weight(f)
+
+    def original(self, f: Func) -> Func:
+        """The program's own Func, of which a sink may be a copy."""
+        return f if f in self.depth else producers(f)[0]
+
+    def rounds_to(self, f: Func, stage: DraftStage) -> int:
+        """How many stencils lie between a Func and a stage, if both are in the same half."""
+        g = self.original(stage.lead)
+        is_same_half = (f in self.backward) == (g in self.backward)
+        return abs(self.depth[f] - self.depth[g]) if is_same_half else 0
 
     def _typical(self, f: Func) -> Typical:
         if self.machine.gpu or f not in self.boxes:  # Each thread makes its own choices.
@@ -231,6 +262,11 @@ class Estimator:
         if any(self.chains[f, s] >= _SHARED_CHAIN and len(s.funcs) > _SHARING for s in sites):
             return False
 
+        # A running total must be held from round to round, rather than all of its terms.
+        is_total = f in self.backward and sum(p.rank == f.rank for p in producers(f)) > 1
+        if is_total and any(self.is_deep and self.rounds_to(f, s) > ONE_ROUND for s in sites):
+            return False
+
         def has_room(stage: DraftStage) -> bool:
             # Margins are added in place to what they read, unless that is a whole image.
             is_near = stage.margins and not any(m.boundary.is_far for m in stage.margins.values())
@@ -251,7 +287,11 @@ class Estimator:
             if widest > stage.border:
                 share = min(widest - stage.border, _NARROW_IMAGE) * lanes / _NARROW_IMAGE
                 work += self.steps(stage) * (stage.size + size) * share
-                code += 0 if stage.border else stage.size
+                if not stage.border:
+                    code += stage.size
+                    work += (
+                        self.steps(stage) * stage.size * _NARROWED * (stage.lead.kind is Kind.FOLD)
+                    )
         share = tiles * min(points(tile), steps * lanes) / nominal_volume(self.boxes[f])
         return tiles * work + self.upstream[f] * share + self.machine.compiling * code
 

@@ -36,6 +36,7 @@ from .edges import margin_parts
 from .epilogues import hold_sums
 from .nests import long_variables, nest_of, pack_of, row_lengths, storage_order
 from .plan import Buffer, Kernel, Level, Local, Nest, Piece, Plan, Stage, local
+from .prefetch import prefetches
 from .tiles import choose_tile, part_of, tile_counts
 from .vectors import body_of
 
@@ -46,7 +47,7 @@ def lower(draft: Draft, machine: Machine, prelude: Plan | None) -> Plan:
     for kernel in reversed(draft.kernels):
         if not machine.gpu:
             hold_sums(bodies[kernel])
-        size_whole(bodies[kernel], kernel, memory, machine.lanes)
+        size_whole(bodies[kernel], kernel, memory)
     storage = _Storage(draft.program.inputs, memory)
     kernels = (_Lowering(k, bodies[k], storage, machine).kernel() for k in draft.kernels)
     requirements = (r for r in dict.fromkeys(draft.program.requirements) if r.condition is not TRUE)
@@ -85,20 +86,47 @@ class _Lowering:
         self.locations = ChainMap({}, storage.locations)  # The tile's own come first.
         self.fills: list[tuple[Buffer, Expr]] = []
         self.rows: dict[Body, Expr] = {}
+        self.written: dict[Body, list[Buffer]] = {}  # by each sink
 
     def kernel(self) -> Kernel:
         draft, bodies = self.draft, self.bodies
         if self.machine.gpu:
             return Kernel(draft.phase, (), (self._launches(),), _work(draft))
         counts = tile_counts(bodies, choose_tile(draft, self.machine))
-        size_tile(bodies, draft, lambda body: part_of(body, counts), self.machine.lanes)
+        size_tile(bodies, draft, lambda body: part_of(body, counts))
         self.rows = row_lengths(bodies)
+        self._plan_prefetches(counts)
         stages = tuple(self._stage(body) for body in bodies if body.reader is None)
         patched = (body for body in bodies if body.stage.lead.role is Role.PATCHED)
         copies = [affordable_copies(body.funcs[0], body.whole) for body in patched]
         fewest = reduce(minimum, copies) if copies else None
         work, fills = _work(draft), tuple(self.fills)
         return Kernel(draft.phase, tuple(counts), stages, work, draft.tasks, fills, fewest)
+
+    def _plan_prefetches(self, counts: Sequence[Expr]) -> None:
+        users: dict[Buffer, Body] = {}  # the first to read or write each
+        for body in self.bodies:
+            for read in body.stage.reads:
+                if not self.draft.homes.get(read.func) and read.attr in self.locations:
+                    users.setdefault(self._buffer_of(read.attr), body)
+        for body in self.bodies:
+            if body.stage.is_sink and body.stage.lead.role is not Role.PATCHED:
+                self.written[body] = self._buffers(body)
+                users |= dict.fromkeys(self.written[body], body)
+        for body, buffer, index in prefetches(self.bodies, users, counts, self.machine.lanes):
+            whole = self._stand_in(buffer)
+            body.ahead.append(whole[index])
+
+    def _buffer_of(self, key: tuple[Func, int]) -> Buffer:
+        holder = self.locations[key].holder
+        assert isinstance(holder, Buffer)
+        return holder
+
+    def _stand_in(self, buffer: Buffer) -> Func:
+        """A Func that is the buffer, as that lies in storage."""
+        f = array(buffer.name, buffer.type, [ONE] * len(buffer.box), Blank(buffer.number))
+        self.locations[f, 0] = Location(buffer, tuple(range(f.rank)))
+        return f
 
     def _launches(self) -> Stage:
         """On a GPU, one piece of code launches all the sinks. Other stages are in registers."""
@@ -167,7 +195,7 @@ class _Lowering:
                 self.locations[f, 0] = self.locations[g.writes[0].values[0].attr]
             return Stage(name, tuple(self._margins(body, self.locations)), ())
         *sums, nest = self._in_registers([*held, body])
-        buffers = self._buffers(body)
+        buffers = self.written.get(body) or self._buffers(body)
         if role is Role.COLLECTED:
             pieces = self._collect(body, buffers)
         elif sums:
@@ -188,7 +216,7 @@ class _Lowering:
 
     def _scatter(self, body: Body) -> Iterator[Piece]:
         measure, order, new = (
-            patches.measuring(body, self.machine.lanes),
+            patches.measuring(body),
             storage_order(body.stage),
             self.storage.new,
         )
@@ -221,12 +249,7 @@ class _Lowering:
 
     def _collect(self, body: Body, buffers: Sequence[Buffer]) -> list[Piece]:
         collected = body.stage.lead
-        location = self.locations[collected.values[0].attr]
-        assert isinstance(location.holder, Buffer)
-        patch = array(
-            collected.name, location.holder.type, [ONE] * collected.rank, Blank(collected.digest)
-        )
-        self.locations[patch, 0] = location
+        patch = self._stand_in(self._buffer_of(collected.values[0].attr))
         parts = patches.clearing(collected, body.box), patches.collecting(collected, patch)
         clear, add = (self._piece(body, part, buffers) for part in parts)
         return [clear, add._replace(outputs=self._outputs(body, buffers))]

@@ -7,9 +7,10 @@ from ..ir.expr import ONE, TRUE, Expr, node, rvar, var
 from ..ir.func import Func, Kind, Role, Write, extent, state
 from ..ir.nominal import is_long, is_wide
 from ..ir.simplify import maximum
-from ..ir.types import I32, Op
+from ..ir.types import F32, I32, Op
 from ..ir.walk import replace_state
 from ..machine import Machine
+from ..passes.drift import is_short
 from .bodies import Body
 from .drafts import DraftStage, is_divided, points
 from .edges import edge_sums, interior_values
@@ -82,6 +83,7 @@ def nest_of(body: Body, machine: Machine) -> Nest:
         is_stored=stage.is_sink if machine.gpu else body.reader is None,
         accumulates=is_divided(lead),
         layout=layout,
+        ahead=tuple(body.ahead),
     )
     writes = tuple(
         Write(write.index, tuple(v for f in funcs for v in f.writes[w].values))
@@ -91,11 +93,22 @@ def nest_of(body: Body, machine: Machine) -> Nest:
         return nest
     if not stage.margins:
         guard = TRUE if machine.gpu else guard_of(body)
-        return nest._replace(updates=(Update(body.domain, writes, guard),))
+        update = Update(body.domain, writes, guard)
+        return nest._replace(updates=(update,), sets_aside=_could_drift(body))
     if machine.gpu:
         values, update = edge_sums(body, writes[0])
-        return nest._replace(values=values, updates=(update,))
+        return nest._replace(values=values, updates=(update,), sets_aside=_could_drift(body))
     return nest._replace(kind=Kind.MAP, op=None, values=interior_values(body))
+
+
+def _could_drift(body: Body) -> bool:
+    """Sums in blocks have no registers to spare. Where tiles divide them, tiles keep them short."""
+    stage, terms = body.stage, (f.writes[0].values[0] for f in body.funcs)
+    tiled = (stage.axes or ()) if body.vectors.blocks else ()
+    steps = [ends for d, ends in enumerate(stage.lead.domain) if rvar(d) not in tiled]
+    is_narrow = any(term.type == F32 or term.op is Op.WIDEN for term in terms)
+    is_long_sum = not is_short(steps) if len(steps) == len(body.domain) else bool(steps)
+    return stage.lead.op is Op.ADD and is_narrow and is_long_sum
 
 
 def _as_component(f: Func, k: int) -> Func:

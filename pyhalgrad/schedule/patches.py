@@ -15,7 +15,6 @@ from ..ir.types import F32, I32, Op, Type
 from ..ir.walk import substitute
 from .bodies import Body
 from .borders import Part
-from .boxes import measuring_vector
 from .plan import Local, Nest, Update, Vectors, local
 
 
@@ -28,7 +27,7 @@ def scattered(f: Func) -> list[int]:
     return [d for d in range(f.rank) if not f.is_pure(d)]
 
 
-def measuring(body: Body, lanes: int) -> Part:
+def measuring(body: Body) -> Part:
     """For each scattered dimension: the least index that a tile writes, and minus the greatest."""
     f = body.funcs[0]
     pure = [d for d in range(f.rank) if f.is_pure(d)]
@@ -42,8 +41,7 @@ def measuring(body: Body, lanes: int) -> Part:
     write = Write((), tuple(substitute(e, steps) for e in ends))
     update = Update((*body.domain, *(body.box[d] for d in used)), (write,))
     starts = (identity(Op.MIN, I32),) * len(ends)
-    vectors = Vectors(*measuring_vector(body, lanes))
-    nest = Nest(Kind.FOLD, (), starts, (), (), vectors, (update,), Op.MIN)
+    nest = Nest(Kind.FOLD, (), starts, (), (), body.measuring, (update,), Op.MIN)
     return Part("measure", nest, ~local(Local.IS_WHOLE))
 
 

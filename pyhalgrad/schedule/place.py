@@ -22,7 +22,7 @@ from ..passes.split import SHORT
 from .accesses import Access
 from .costs import rows_shared
 from .drafts import Draft, DraftKernel, DraftStage, Span, is_divided, points
-from .estimate import KERNEL_STAGES, STAGE_SIZE, Choice, Estimator, Index, Sites, spans_of
+from .estimate import KERNEL_STAGES, STAGE_SIZE, WRITTEN, Choice, Estimator, Index, Sites, spans_of
 from .inlining import inlined_stages
 from .symmetry import merge_mirrored_windows
 from .tiles import assumed_counts
@@ -30,7 +30,6 @@ from .tiles import assumed_counts
 _TUPLE = {Kind.MAP: 32, Kind.FOLD: 12, Kind.SCAN: 4}  # Funcs in one stage
 _TAPS = 36  # reads in one loop
 _KEPT = 2  # how much dearer a buffer is if it waits for the pullback
-_WRITTEN = 1.3  # what writing a buffer costs, beside reading it
 _MOST_OVERLAP = 1.4  # of its tiles, for a kernel that uses a Func to store it too
 _RECENT = 8  # kernels that a new sink may join
 
@@ -94,6 +93,8 @@ class _Placer(Estimator):
             return self._store(f, by_kernel, {})
         choices = {k: self.choices(f, k, sites) for k, sites in by_kernel.items()}
         best = {k: min(found, key=lambda c: c.cost) for k, found in choices.items() if found}
+        if f in self.kept or (f in self.stencils and len(by_kernel) > 1):
+            return self._store(f, by_kernel, best)
         in_tiles = sum(c.cost for c in best.values()) if len(best) == len(by_kernel) else math.inf
         if in_tiles > self._in_memory(f, by_kernel, spans_phases):
             return self._store(f, by_kernel, best)
@@ -104,7 +105,7 @@ class _Placer(Estimator):
         alone = self.stage(next(iter(by_kernel)), f, self.boxes[f], spans_of(self.boxes[f]))
         once = self.steps(alone) * self.evaluation(f, alone) + self.upstream[f]
         reads = sum(math.prod(k.counts) * self.reads(f, s) for k, s in by_kernel.items())
-        fetches = self.fetch(f) * (_WRITTEN + len(by_kernel)) * (_KEPT if is_kept else 1)
+        fetches = self.fetch(f) * (WRITTEN + len(by_kernel)) * (_KEPT if is_kept else 1)
         overhead = self.machine.kernel + self.machine.compiling * (self.size(f) + 60)
         return self.weight(f) * (once + reads + fetches) + overhead
 
@@ -159,10 +160,13 @@ class _Placer(Estimator):
             is_free = (f.kind is Kind.FOLD or is_pack(f)) and not (new.is_sink or new.margins)
             return is_free and _is_related(stage, f) and stage.is_like(new)
 
+        original = self.original(f)
         can_share = f.kind in _TUPLE and len(f.types) == 1 and f.role is not Role.COLLECTED
         for stage in [*liked, *reversed(new.kernel.stages)] if can_share else ():
             has_room = stage.size + self.size(f) < STAGE_SIZE and len(stage.funcs) < _TUPLE[f.kind]
             has_room &= self.machine.gpu or not _would_crowd(stage, f)
+            # One loop for several rounds of an iteration would keep them all alive at once.
+            has_room = has_room and not (self.is_deep and self._is_apart(original, stage, liked))
             if has_room and stage not in barred and loops(stage) == loops(new) and covers(stage):
                 stage.funcs.append(f)
                 stage.tile = stage.hull(new)
@@ -171,6 +175,11 @@ class _Placer(Estimator):
             new.kernel.stages.append(stage := new)
         self._note(f, stage)
         return stage
+
+    def _is_apart(self, f: Func, stage: DraftStage, readers: Iterable[DraftStage]) -> bool:
+        if (f in self.backward) == (self.original(stage.lead) in self.backward):
+            return self.rounds_to(f, stage) > 0
+        return stage not in readers
 
     def _axes(self, f: Func, whole: Box) -> list[tuple[Expr, Span]]:
         """The variables that tiles divide, if `f` is a sink."""
@@ -254,7 +263,7 @@ class _Placer(Estimator):
         own = by_kernel.pop(kernel, {})
         kernel.consumers |= dict.fromkeys(by_kernel)
         self.read_from_memory(f, {s: i for sites in by_kernel.values() for s, i in sites.items()})
-        self.traffic += _WRITTEN * self.fetch(f)
+        self.traffic += WRITTEN * self.fetch(f)
         # A reduction goes through the tile's storage, so that it can join its siblings there.
         is_copied = bool(own) or (f.kind is Kind.FOLD and not f.scatters and not is_divided(f))
         is_copied &= not self.machine.gpu

@@ -105,6 +105,7 @@ class Nest(NamedTuple):
     op: Op | None = None  # of a fold
     pack: int = 0  # the extent of the innermost dimension in storage, if that is a pack
     is_stored: bool = True  # in a buffer; or else a later nest computes it in its own loop
+    sets_aside: bool = False  # it is a float32 sum that could drift; see codegen/sums.py
     accumulates: bool = False  # into what its buffer already holds
     # For a caller's array: each dimension's extent where the values spell it out, or else 0.
     layout: tuple[int, ...] | None = None
@@ -131,6 +132,7 @@ class Input(NamedTuple):
     type: Type
     extents: tuple[int, ...]  # each where constant, or 0
     like: int  # the first input that has the same strides, and so can share address arithmetic
+    twin: int  # and the first that has the same box too
 
 
 class Code(NamedTuple):
@@ -151,6 +153,7 @@ class Piece(NamedTuple):
     inputs: tuple[Buffer, ...]
     outputs: tuple[tuple[Buffer, Box], ...]  # each with the part that is written
     condition: Expr = TRUE
+    fetched: tuple[Buffer, ...] = ()  # further inputs, which it only prefetches
 
 
 class Stage(NamedTuple):
@@ -161,7 +164,7 @@ class Stage(NamedTuple):
     @property
     def buffers(self) -> Iterator[Buffer]:
         for piece in self.pieces:
-            yield from piece.inputs
+            yield from (*piece.inputs, *piece.fetched)
             yield from (buffer for buffer, _ in piece.outputs)
 
 

@@ -26,11 +26,17 @@ _ENOUGH_TILES = 32  # for many threads to finish level
 
 def assumed_counts(extents: Sequence[int]) -> list[int]:
     """The tiles along each axis that placement works with, before their size is chosen."""
-    is_volume = len(extents) > 2 and extents[2] > 8
-    most = [256] if len(extents) == 1 else [8, 128, 256] if is_volume else [8, 48]
-    least = [8] if len(extents) == 1 else [32, 8, 4]
-    counts = [max(1, min(m, n // side)) for n, m, side in zip(extents, most, least, strict=False)]
+    wide = _wide_axes(extents)
+    most = [256] if wide == 1 else [8, 48] if wide == 2 else [8, 128, 256]
+    least = [8] if wide == 1 else [32, 8, 4]
+    sides = zip(extents[:wide], most, least, strict=False)
+    counts = [max(1, min(m, n // side)) for n, m, side in sides]
     return [*counts, *extents[len(counts) :]]
+
+
+def _wide_axes(extents: Sequence[int]) -> int:
+    """Those before a batch, each of whose items has tiles of its own."""
+    return next((axis for axis, n in enumerate(extents) if n <= 8), len(extents))
 
 
 def _tile_cost(kernel: DraftKernel, scales: Sequence[float], machine: Machine) -> float:
@@ -63,22 +69,29 @@ def _tile_cost(kernel: DraftKernel, scales: Sequence[float], machine: Machine) -
         if not stage.is_sink:
             live[stage] = points * each
         elif stage.lead.role is Role.PATCHED and any(map(is_long, stage.whole)):
-            channels = nominal_volume(ends for ends in stage.whole if not is_long(ends))
+            channels = _planes(stage.whole)
             live[stage] = math.prod(side + _SPREAD for side in scaled) * each * min(channels, 4)
             work += live[stage] * _PATCH
         held = max(held, sum(live.values()))
         is_sum = stage.is_sink and stage.vector is not None and stage.vector.op is Op.RVAR
         if is_sum and points > 2 * growth:
-            held += math.prod(scaled) * 4 * len(stage.reads)  # read again for each sum
+            # What it reads from memory is read again for each of its sums.
+            given = {r.func for r in stage.reads if r.func not in kernel.homes and r.args}
+            planes_read = sum(_planes(kernel.boxes[f]) for f in given)
+            held = max(held, sum(live.values()) + math.prod(scaled) * 4 * planes_read)
         live = {home: size for home, size in live.items() if last_use.get(home) is not stage}
         planes = {r.func for r in stage.reads if r.func.rank > 1 and r.func not in kernel.homes}
         streams = len(planes - fetched) + len(stage.funcs) * stage.is_sink
         fetched |= planes
         work += stage.work * growth * (1 + _OVERLAP / max([8, *scaled[:1]]))
         work += math.prod(scaled[1:]) * (len(stage.funcs) * _ROW + streams * _STREAM)
-    spill = 0.06 * math.log2(max(held / machine.own_cache, 1))
+    spill = 0.12 * math.log2(max(held / machine.own_cache, 1))
     spill += 0.2 * max(held / machine.shared_cache - 1, 0)
     return work / math.prod(scales) * (1 + spill)
+
+
+def _planes(box: Box) -> int:
+    return nominal_volume(ends for ends in box if not is_long(ends))
 
 
 def _sides(stage: DraftStage) -> list[int]:
@@ -93,13 +106,14 @@ def choose_tile(kernel: DraftKernel, machine: Machine) -> list[int]:
     choices: list[tuple[float, ...]] = [(0.5, 1, 2, 4, 8), (0.25, 0.5, 1, 2, 4)]
     if all(_sides(s) in (sides, sides[:1]) for s in kernel.stages if not s.is_sink):
         choices[1] += (1 / 8, 1 / 16)  # No stage has a halo.
-    if len(sides) == 1:  # A row of a larger thing stays short; a flat array gets long tiles.
+    wide = _wide_axes(kernel.extents)
+    if wide == 1:  # A row of a larger thing stays short; a flat array gets long tiles.
         is_flat = all(sum(map(is_long, (*s.whole, *s.lead.domain))) <= 1 for s in kernel.stages)
-        is_columns = any(s.axes == [s.vector] and s.vector is var(0) for s in kernel.sinks)
+        is_columns = any((s.axes or ())[0] is s.vector is var(0) for s in kernel.sinks)
         choices = [(256,) if is_flat else (32, 64) if is_columns else (0.25, 0.5, 1, 2, 4)]
-    elif len(sides) > 2 and sides[2] > 1:
+    elif wide > 2:
         choices = [(0.5, 1, 2), (0.5, 1, 2), (1 / sides[2], 0.5, 1, 2)]
-    tried = itertools.product(*choices[: len(sides)])
+    tried = itertools.product(*choices[:wide])
     best = min(tried, key=lambda scales: _tile_cost(kernel, scales, machine))
     tuned = [*machine.tile_scale, *[1] * len(sides)]
     scaled = zip(sides, (*best, *[1] * len(sides)), tuned, strict=False)
@@ -109,6 +123,8 @@ def choose_tile(kernel: DraftKernel, machine: Machine) -> list[int]:
 def _axis(body: Body, v: Expr) -> tuple[Range, int]:
     """A tiled variable's range, and the block that tiles divide it in."""
     along, width, period, *_ = body.vectors
+    if v is body.measuring.along:
+        return body.whole_ranges[v], body.measuring.width
     return body.whole_ranges[v], math.lcm(width, period) if v is along else 1
 
 

@@ -5,9 +5,9 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from ..ir.expr import DOMAIN_VARS, VARYING, Expr, var
+from ..ir.expr import DOMAIN_VARS, VARYING, Expr, rvar, var
 from ..ir.func import Func, Kind, Role, extent
-from ..ir.nominal import is_long, nominal_extent, nominal_volume
+from ..ir.nominal import is_long, is_wide, nominal_extent, nominal_volume
 from ..ir.types import F64, I32, Op
 from ..ir.walk import nodes, reads_in
 from ..ir.work import operation
@@ -37,6 +37,10 @@ def body_of(stage: DraftStage, machine: Machine) -> Body:
         long = list(filter(is_long, stage.whole))  # With many points, each thread does a strip.
         is_many = len(long) > 1 and nominal_volume(long[:2]) > 1 << 19
         return Body(stage, funcs, Vectors(v, in_strips=is_many))
+    if f.role is Role.PATCHED:
+        wide = [rvar(d) for d, ends in enumerate(f.domain) if is_wide(ends)]
+        measuring = Vectors(wide[0], machine.lanes) if wide else Vectors()
+        return Body(stage, funcs, _serial_vectors(stage), measuring)
     in_place = folds_in_place(stage)
     if v is None or stage.along is None or in_place or f.role is Role.COLLECTED:
         return Body(stage, funcs, Vectors(v), in_place=in_place)
@@ -44,14 +48,25 @@ def body_of(stage: DraftStage, machine: Machine) -> Body:
         width = PACK if _far_loads(stage) <= _FOLLOWED else 2 * PACK
         return Body(stage, funcs, Vectors(v, width, channels=lanes_of(f)))
     if not (stage.is_pure or stage.margins):
-        is_across = f.kind is Kind.FOLD and not is_long(stage.whole[v.attr])
-        return Body(stage, funcs, Vectors(v, PACK, PACK) if is_across else Vectors(v))
+        return Body(stage, funcs, _serial_vectors(stage))
     values, _ = evaluated(funcs)
     ranges, along = stage.ranges, stage.along
     has_border = worthwhile_interior(values, along, along, ranges, machine.lanes) is not None
     inside = interior_of(values, ranges)[0] if has_border else values
     vectors = _vectors(stage, v, inside, has_border, machine)
-    return Body(stage, funcs, vectors._replace(in_strips=walks_columns(stage, vectors)), has_border)
+    return Body(
+        stage,
+        funcs,
+        vectors._replace(in_strips=walks_columns(stage, vectors)),
+        has_border=has_border,
+    )
+
+
+def _serial_vectors(stage: DraftStage) -> Vectors:
+    """Of a scatter, a scan or a loop, none of whose points may be computed twice."""
+    v = stage.vector
+    is_across = v is not None and stage.lead.kind is Kind.FOLD and not is_long(stage.whole[v.attr])
+    return Vectors(v, PACK, PACK) if is_across else Vectors(v)
 
 
 def _vectors(

@@ -89,7 +89,7 @@ class _Values:
     def _value(self, e: Expr) -> float:
         if e.op is Op.SIZE:
             side = self.side if e.attr.scales else min(self.side, e.attr.nominal)
-            return side + (side > 1) * (7 * e.attr.slot % 5)
+            return max(side + (side > 1) * (7 * e.attr.slot % 5), e.attr.least)
         if e.op is Op.TILE:
             what, number = e.attr
             is_flag = what in (Local.IS_WHOLE, Local.ENDS_PATCH)

@@ -117,7 +117,9 @@ def _vjp(lowering: Lowering, step: Step, *inputs: Func) -> list[Func]:
     scalars = [m for m in marks if not m.rank]
     if len(scalars) > FEW_SCALARS:
         scalars = []
-    lowering.has_choice |= bool(scalars) and any(f.rank > 1 for f in funcs(outputs))
+    # Once reverse mode runs for an image, the scalars' gradients come almost free with it.
+    is_open = bool(scalars) and all(m.rank < 2 for m in marks)
+    lowering.has_choice |= is_open and any(f.rank > 1 for f in funcs(outputs))
     found: dict[Func, Func | None] = {}
     for m in scalars if lowering.scalars_forward else ():
         tangents = forward.jvp(outputs, {m: define("one", 0, const(1, m.type))})

@@ -12,6 +12,7 @@ from ..ir.nominal import SIDE
 from ..ir.program import Output, Program, Requirement
 from ..ir.simplify import cast
 from ..ir.types import F32, F64, Type, type_of
+from .values import Axis, Follows
 
 # What an axis can be for, strongest claim first: its nominal extent, and whether it scales.
 ROLES = {"image": (SIDE, True), "batch": (8, True), "small": (16, False)}
@@ -44,6 +45,7 @@ class Lowering:
     sizes: list[tuple[int, int]] = field(default_factory=list)  # the step and axis that give each
     requirements: list[Requirement] = field(default_factory=list)
     warnings: list[tuple[int, str]] = field(default_factory=list)  # a step, and where it is rounded
+    _least: dict[Axis, int] = field(default_factory=dict)
     _extents: dict[tuple[int, int], Expr] = field(default_factory=dict)
 
     def type(self, dtype: np.dtype) -> Type:
@@ -94,24 +96,41 @@ class Lowering:
                 axis = parent[axis]
             return axis
 
-        facts: list[tuple[tuple[int, int], int | str]] = []
+        facts: list[tuple[Axis, int | str | Follows]] = []
         for i, step in enumerate(steps):
             owners: Sequence[int] = (*step.inputs, i)
             for (owner, axis), other in step.links:
                 if isinstance(other, tuple):
                     a, b = sorted([root((owners[owner], axis)), root((owners[other[0]], other[1]))])
                     parent[b] = a
+                elif isinstance(other, Follows):
+                    parts = tuple((owners[k], a) for k, a in other.axes)
+                    facts.append(((owners[owner], axis), Follows(parts, other.more)))
                 else:
                     facts.append(((owners[owner], axis), other))
-        known: dict[tuple[int, int], set[int | str]] = {}
+        known: dict[Axis, list[int | str | Follows]] = {}
         for axis, fact in facts:
-            known.setdefault(root(axis), set()).add(fact)
+            known.setdefault(root(axis), []).append(fact)
+        for axis, fact in reversed(facts):  # No slice is empty, so what it is cut from is longer.
+            if isinstance(fact, Follows) and len(fact.axes) == 1:
+                source, needed = root(fact.axes[0]), self._least.get(root(axis), 1) - fact.more
+                self._least[source] = max(self._least.get(source, 1), needed)
         for axis in parent:
             if root(axis) == axis:
-                self._extents[axis] = self._symbol(axis, known.get(axis, set()))
+                found = self._sum(known.get(axis, []), root)
+                self._extents[axis] = (
+                    self._symbol(axis, known.get(axis, [])) if found is None else found
+                )
             self._extents[axis] = self._extents[root(axis)]
 
-    def _symbol(self, axis: tuple[int, int], facts: set[int | str]) -> Expr:
+    def _sum(self, facts: Sequence[object], root: Callable[[Axis], Axis]) -> Expr | None:
+        """An extent in terms of earlier ones, so that `a[1:]` is seen to be one shorter than `a`."""
+        for fact in () if any(isinstance(fact, int) for fact in facts) else facts:
+            if isinstance(fact, Follows) and all(root(a) in self._extents for a in fact.axes):
+                return sum((self._extents[root(a)] for a in fact.axes), start=const(fact.more))
+        return None
+
+    def _symbol(self, axis: tuple[int, int], facts: Sequence[object]) -> Expr:
         if fixed := [fact for fact in facts if isinstance(fact, int)]:
             return const(fixed[0])
         step = self.structure.steps[axis[0]]
@@ -120,4 +139,5 @@ class Lowering:
         )
         default = "image" if axis[1] >= step.ndim - 2 - has_channels else "batch"
         self.sizes.append(axis)
-        return size(len(self.sizes) - 1, *ROLES[next((r for r in ROLES if r in facts), default)])
+        role = next((r for r in ROLES if r in facts), default)
+        return size(len(self.sizes) - 1, *ROLES[role], self._least.get(axis, 1))

@@ -12,6 +12,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -20,9 +21,19 @@ import numpy as np
 from . import foreign
 
 # An axis is (input, axis), with input -1 for the node itself. A link ties an axis to another, to a
-# constant extent, or to one of the words in `lowering.ROLES`. An unlinked axis has its own size.
+# constant extent, to a sum, or to one of the words in `lowering.ROLES`. An unlinked axis has its own size.
 Axis = tuple[int, int]
-Link = tuple[Axis, Axis | int | str]
+
+
+@dataclass(frozen=True)
+class Follows:
+    """An extent that is the sum of some axes' and a constant, as a slice's or a concatenation's is."""
+
+    axes: tuple[Axis, ...]
+    more: int = 0
+
+
+Link = tuple[Axis, Axis | int | str | Follows]
 OWN = -1
 CHANNELS = 4  # the most that an axis can have and be compiled in
 FLOAT32, FLOAT64 = np.dtype("float32"), np.dtype("float64")

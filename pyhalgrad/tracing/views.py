@@ -16,7 +16,18 @@ from ..ir.types import I32
 from . import aliases, arrays
 from .aliases import View
 from .lowering import Lowering, Step
-from .values import CHANNELS, FLOAT64, OWN, Link, Traced, leaf, lift, same_axes, unsupported
+from .values import (
+    CHANNELS,
+    FLOAT64,
+    OWN,
+    Follows,
+    Link,
+    Traced,
+    leaf,
+    lift,
+    same_axes,
+    unsupported,
+)
 
 _COMPILED_OFFSET = 16  # A larger offset probably follows the image's size, so it is passed in.
 _BASIC_KEYS = {int, slice, type(None), type(...)}
@@ -41,16 +52,21 @@ def copy(x: Any) -> Traced:
     return result
 
 
-def _starts(picks: Sequence[tuple], offsets: Sequence[Func]) -> list[Expr]:
+def _starts(picks: Sequence[tuple], offsets: Sequence[Func], extents: Sequence[Expr]) -> list[Expr]:
+    """A start of None is passed in, and a negative one counts from the end."""
     given = iter(offsets)
-    return [cast(I32, next(given).here) if start is None else ZERO + start for start, *_ in picks]
+    return [
+        cast(I32, next(given).here) if start is None else (n if start < 0 else ZERO) + start
+        for (start, *_), n in zip(picks, extents, strict=True)
+    ]
 
 
 def _strided(lowering: Lowering, step: Step, f: Func, *offsets: Func) -> Func:
-    """Each axis of the source is `start + stride * axis`, where a start of None is passed in."""
+    """Each axis of the source is `start + stride * axis`."""
+    starts = _starts(step.params, offsets, lowering.extents(step.inputs[0])[::-1])
     index = [
         first if axis is None else first + stride * var(step.ndim - 1 - axis)
-        for first, (_, stride, axis) in zip(_starts(step.params, offsets), step.params, strict=True)
+        for first, (_, stride, axis) in zip(starts, step.params, strict=True)
     ]
     return define(f.name, step.ndim, f[index[::-1]])
 
@@ -59,7 +75,7 @@ def _replaced(lowering: Lowering, step: Step, old: Func, new: Func, *offsets: Fu
     """`old`, but for the elements that `_strided` would pick, which are those of `new`."""
     whole, part = (lowering.extents(i)[::-1] for i in step.inputs[:2])
     index, is_picked = [ZERO] * new.rank, []
-    starts = _starts(step.params, offsets)
+    starts = _starts(step.params, offsets, whole)
     for source, (first, (_, stride, axis)) in enumerate(zip(starts, step.params, strict=True)):
         here = var(step.ndim - 1 - source)
         distance = first - here if stride < 0 else here - first
@@ -106,6 +122,20 @@ def is_taken_by(view: Any, x: Traced, key: Any) -> bool:
     return isinstance(put, functools.partial) and put.args[0] is key
 
 
+def _extent(key: slice, axis: int, length: int) -> int | Follows | None:
+    """Of a slice whose ends are each a few elements from an end of the axis, as a pad's are."""
+    start, stop, step = key.indices(length)
+    ends = [0 if end is None else operator.index(end) for end in (key.start, key.stop)]
+    if abs(step) != 1 or max(map(abs, ends)) > _COMPILED_OFFSET:
+        return None
+    starts_late = step < 0 if key.start is None else ends[0] < 0
+    stops_late = step > 0 if key.stop is None else ends[1] < 0
+    count = abs(stop - start)
+    if starts_late == stops_late:
+        return count
+    return Follows(((0, axis),), count - length) if stops_late == (step > 0) else None
+
+
 def _indexed(x: Traced, key: Any) -> Traced:
     keys = list(key) if isinstance(key, tuple) else [key]
     if not all(type(k) in _BASIC_KEYS or _is_scalar(k) for k in keys):
@@ -139,13 +169,17 @@ def _indexed(x: Traced, key: Any) -> Traced:
                 f"{k} of an axis of length {length} is empty, and traced arrays cannot be"
             )
         given = k.start if isinstance(k, slice) else k
-        from_end = (given or 0) < 0 or (given is None and (k.step or 1) < 0)
-        is_passed = not is_channel and (from_end or start > _COMPILED_OFFSET)
-        offsets += [leaf(float(start), (), FLOAT64)] if is_passed else []
-        compiled = None if is_passed else start
+        from_end = not is_channel and ((given or 0) < 0 or (given is None and (k.step or 1) < 0))
+        compiled: int | None = start - length if from_end else start
+        if abs(compiled or 0) > _COMPILED_OFFSET:
+            offsets.append(leaf(float(start), (), FLOAT64))
+            compiled = None
         if isinstance(chosen, range):
             own = (OWN, len(shape))
-            links += [(own, (0, axis))] if is_whole else [(own, len(chosen))] * is_channel
+            extent = (
+                (0, axis) if is_whole else len(chosen) if is_channel else _extent(k, axis, length)
+            )
+            links += [(own, extent)] if extent else []
             picks.append((compiled, chosen.step if abs(chosen.step) < 2**31 else 1, len(shape)))
             shape.append(len(chosen))
         else:
@@ -257,7 +291,7 @@ def _joined(lowering: Lowering, step: Step, *parts: Func) -> Func:
         length = lowering.extents(source)[d]
         place = [clamp(var(d) - start, 0, length - 1) if i == d else var(i) for i in range(f.rank)]
         start += length
-        pieces.append((eq(var(d), start - 1) if length.equals(1) else var(d) < start, f[place]))
+        pieces.append((var(d) < start, f[place]))
     value = pieces[-1][1]
     for is_inside, piece in reversed(pieces[:-1]):
         value = select(is_inside, piece, value)
@@ -285,6 +319,8 @@ def _concatenated(parts: Sequence[Traced], axis: int, is_short: bool) -> Traced:
             ((OWN, axis), shape[axis]),
             *(((i, axis), p.shape[axis]) for i, p in enumerate(parts)),
         ]
+    else:
+        links.append(((OWN, axis), Follows(tuple((i, axis) for i in range(len(parts))))))
     return Traced(_joined, axis, parts, shape, parts[0].dtype, links)
 
 
