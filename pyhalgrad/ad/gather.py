@@ -115,6 +115,7 @@ def _gathered(
         if low is high:
             s.replace(v, low)
     _split_periods(s)
+    has_periods = s.used > len(ranges)
     order = sorted(range(len(box)), key=lambda d: len(free_variables(s.index[d])))
     unsolved = [d for d in order if not _solve(s, d, box[d])]
 
@@ -136,7 +137,11 @@ def _gathered(
                 tests.append(within(v, low, high))
                 clamped[v] = clamp(v, low, high)
     solved = substitution(s.originals)
-    value = solved(substitute(_padded(name, term.value, all_of(tests), clamped), held))
+    if is_over_image and has_periods:  # Only the last block can be cut short.
+        value = select(all_of(tests), substitute(term.value, clamped), 0)
+    else:
+        value = _padded(name, term.value, all_of(tests), clamped)
+    value = solved(substitute(value, held))
 
     index = [var(d) for d in range(len(box))]
     for d in unsolved:

@@ -83,6 +83,13 @@ class Translator:
             return args[0] * FUNCTIONS[Op.SCRUB](args[0], self(e.args[1].args[1]))
         if e.op is Op.REINTERPRET:
             return hl.reinterpret(halide_type(e.type), args[0])
+        if (
+            e.op is Op.POW
+            and e.type == F32
+            and e.args[1].op is Op.CONST
+            and maths.is_gamma(e.args[1].attr)
+        ):
+            return maths.gamma(args[0], e.args[1].attr)
         if e.op in LIBRARY - ROUNDINGS and e.type.bits <= 32:
             # A GPU has a maths library of its own.
             is_native = self.on_gpu and e.op in IN_HALIDE - _NEVER_NATIVE

@@ -148,6 +148,32 @@ def power(x: hl.Expr, y: hl.Expr) -> hl.Expr:
     return hl.select((y == 0) | (x == 1), 1.0, value)
 
 
+def is_gamma(exponent: float) -> bool:
+    """Whether `gamma` serves for a power: it is small, and no simple number's power is simple."""
+    return abs(exponent) <= 3 and not (exponent * 64).is_integer()
+
+
+def gamma(x: hl.Expr, y: float) -> hl.Expr:
+    """A power in float32 alone, which takes a third of the time of `power`.
+
+    A small exponent magnifies only the error of the mantissa's logarithm, and that but a little.
+    """
+    exponent, mantissa = _parts(x)
+    s, whole = (mantissa - 1) / (mantissa + 1), hl.f32(exponent)
+    head = round(y * 2**12) / 2**12  # Its product with any exponent is exact.
+    rest = whole * constant(y - head, F32) + rounded(
+        s * polynomial(s * s, (_ATANH * (y / _LN2)).tolist(), F32)
+    )
+    large = whole * constant(head, F32)
+    biased = _between(large + rest, -250, 250) + float(_BIAS)
+    fraction = _between(large - (biased - float(_BIAS)) + rest, -1, 1)
+    at_zero, at_infinity = (constant(v, F32) for v in ((0, math.inf) if y > 0 else (math.inf, 0)))
+    nan = constant(math.nan, F32)
+    special = hl.select(x == 0, at_zero, hl.abs(x) == constant(math.inf, F32), at_infinity, nan)
+    is_ordinary = hl.u32(bits_of(x)) - 1 < 0x7F7FFFFF
+    return hl.select(is_ordinary, _scaled_power(fraction, _EXP2, biased), special)
+
+
 def _times_two_to(value: hl.Expr, whole: hl.Expr) -> hl.Expr:
     """In float64, and in two steps, so that the exponent may be up to twice the largest."""
     n = hl.i32(hl.select(whole > -2000, whole, hl.f64(-2000)))

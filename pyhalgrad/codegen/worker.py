@@ -20,6 +20,8 @@ import halide as hl
 from llvmlite import binding as llvm
 
 _ARITHMETIC = re.compile(r"= (fadd|fsub|fmul) ")
+# Halide's prefetches are for data that is used at once. Ours is to wait in the second-level cache.
+_PREFETCH = re.compile(r"(call void @llvm\.prefetch\.p0\(.*, i32 0,) i32 0,")
 
 
 def _type(code: str, bits: int) -> hl.Type:
@@ -43,7 +45,8 @@ def _with_fused_products(assembly: str) -> bytes:
 
     Halide 21 allows that only along with all the rest of fast maths.
     """
-    module = llvm.parse_assembly(_ARITHMETIC.sub(r"= \1 contract ", assembly))
+    assembly = _PREFETCH.sub(r"\1 i32 2,", _ARITHMETIC.sub(r"= \1 contract ", assembly))
+    module = llvm.parse_assembly(assembly)
     return _machine(module.triple).emit_object(module)
 
 

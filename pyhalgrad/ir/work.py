@@ -26,6 +26,8 @@ def operation(e: Expr, lanes: int) -> float:
         return 0.25  # Index arithmetic is mostly scalar, and mostly hoisted.
     if e.op in _CALLS and e.type == F64:
         return _LIBRARY_CALL * lanes
+    if e.op is Op.POW and e.args[1].op is Op.CONST:  # Most such have a cheaper form.
+        return _VECTOR_OPS[e.op] / 2
     return _VECTOR_OPS.get(e.op, 1) * (2 if e.type.bits == 64 else 1)
 
 

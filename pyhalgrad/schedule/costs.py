@@ -55,4 +55,6 @@ def load(index: Sequence[Expr], v: Expr | None, inner: int, lanes: int, aligned:
         stride = abs(position.form[0].get(v, 0))
         if 0 < stride <= 4:
             return 1 if stride == 1 else 1 + stride / 2
+        if 0 < stride < lanes:  # Halide loads all that lies between, and shuffles.
+            return 1.5 * stride
     return GATHER * lanes

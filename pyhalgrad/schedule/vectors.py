@@ -16,7 +16,7 @@ from ..passes.packs import PACK, is_pack, lanes_of
 from .accesses import evaluated, interior_of
 from .bodies import Body
 from .borders import worthwhile_interior
-from .costs import period_of, rows_shared
+from .costs import load, period_of, rows_shared
 from .drafts import DraftStage
 from .edges import folds_in_place
 from .plan import Block, Vectors
@@ -129,7 +129,9 @@ def _best_blocks(
     operations, loading = Counter[int](), Counter[int]()  # by the variables that they depend on
     for e in repeated:
         if e.op is Op.READ:
-            loading[e.mask] += _UNALIGNED if e.mask & v.mask else 1
+            along = [d for d, i in enumerate(e.args) if i.mask & v.mask]
+            dense = load(e.args, v, along[0], machine.lanes, True) if along else 0
+            loading[e.mask] += _UNALIGNED * dense or 1  # type: ignore[assignment]
         elif e.type != I32 and e not in fused:
             operations[e.mask] += operation(e, machine.lanes)  # type: ignore[assignment]
 
