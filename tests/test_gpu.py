@@ -10,8 +10,7 @@ import pytest
 
 import pyhalgrad as phg
 from pyhalgrad import filters
-from pyhalgrad.codegen.driver import all_steps
-from pyhalgrad.codegen.toolchain import compile_kernels, kernel_symbol
+from pyhalgrad.codegen.toolchain import code_symbol, compile_code
 from pyhalgrad.runtime import cuda
 from pyhalgrad.tracing.graph import plan_for, recording
 
@@ -55,8 +54,8 @@ def test_gradient_compiles_for_cuda(name, tmp_path):
     with recording() as structures:
         phg.vjp(getattr(filters, name), *REFERENCE[name])
     plan, _ = plan_for(structures[0], cuda.target())
-    jobs = {tmp_path / f"{kernel_symbol(s.code, cuda.target())}.o": s.code for s in all_steps(plan)}
-    compile_kernels(jobs, cuda.target())
+    jobs = {tmp_path / f"{code_symbol(code, cuda.target())}.o": code for code in plan.all_code}
+    compile_code(jobs, cuda.target())
     code = b"".join(path.read_bytes() for path in jobs)
     assert b".target sm_70" in code
     assert b".cas." not in code, "a scatter retries in a loop, where the hardware could add"

@@ -10,7 +10,7 @@ HERE = Path(__file__).parent
 SETUP = """
 import numpy as np, pyhalgrad as phg
 from numpy.lib.stride_tricks import as_strided
-from pyhalgrad.backend import driver
+from pyhalgrad import compile
 from pyhalgrad.runtime import buffers
 
 def one_short(make):
@@ -23,13 +23,13 @@ static int short_allocate(phg_call *c, phg_buffer *b, int t, int r, const int64_
     return status;
 }
 '''
-a, write = np.ones(50_000, np.float32), driver.write_driver
+a, write = np.ones(50_000, np.float32), compile.write_driver
 """
 PLANTS = {
     "nothing": "",
     "an argument": "a = one_short(np.ones)(a.shape, a.dtype)",
     "a result": "buffers.empty = one_short(buffers.empty)",
-    "an intermediate": "driver.write_driver = "
+    "an intermediate": "compile.write_driver = "
     "lambda *x: SHORT_BUFFERS + write(*x).replace('phg_allocate', 'short_allocate')",
 }
 

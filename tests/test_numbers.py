@@ -232,3 +232,14 @@ def test_an_index_that_a_parameter_makes_overflow_is_refused():
     np.testing.assert_array_equal(op(values, 40_000_001), (np.arange(50) * 40_000_001 + 1) % 50)
     with pytest.raises(ValueError, match="int32 arithmetic in 'far' overflows"):
         op(values, 50_000_000)
+
+
+@pytest.mark.parametrize("exponent", [2.4, 1 / 2.2, -0.7, 2.999, 0.01])
+def test_a_constant_float32_power_matches_float64_for_any_bits(exponent):
+    anything = np.random.default_rng(0).integers(1, 255 << 23, 20000, np.int32).view(np.float32)
+    ends = [np.nan, np.inf, -np.inf, 0, -0.0, -1, 1, 1e-45, 1e-39, 3.4e38]
+    values = np.concatenate([ends, np.linspace(0, 2, 2001), anything], dtype=np.float32)
+    with np.errstate(all="ignore"):
+        wanted = np.float32(np.power(values, np.float32(exponent), dtype=float))
+    found = phg.jit(lambda a: a**exponent)(values)
+    np.testing.assert_allclose(found, wanted, rtol=6e-7, atol=3e-45)

@@ -6,7 +6,8 @@ import pytest
 from pipelines import define, x, y
 
 import pyhalgrad as phg
-from pyhalgrad.schedule import lower, planner, tiles
+from pyhalgrad.passes import gathers
+from pyhalgrad.schedule import boxes, lower, tiles
 from pyhalgrad.schedule.verify import PlanError
 from pyhalgrad.target import host_targets
 from pyhalgrad.tracing.graph import plan_for, recording
@@ -38,26 +39,26 @@ def pooling():
 
 
 def test_a_box_that_is_too_small_is_caught(monkeypatch):
-    assert plan_of(*stencils()).steps
-    monkeypatch.setattr(tiles, "hull", lambda known, box: known or box)
+    assert plan_of(*stencils()).kernels
+    monkeypatch.setattr(boxes, "hull", lambda known, box: known or box)
     with pytest.raises(PlanError, match=r"reads .* which has"):
         plan_of(*stencils())
 
 
 @pytest.mark.parametrize(("shift", "fault"), [(1, "writes"), (-1, "unwritten")])
 def test_tiles_that_miss_their_buffer_are_caught(monkeypatch, shift, fault):
-    def piece(*arguments):
-        box, domain = tiles.piece(*arguments)
+    def part_of(*arguments):
+        box, domain = tiles.part_of(*arguments)
         return (*box[:-1], (box[-1][0], box[-1][1] + shift)), domain
 
-    monkeypatch.setattr(lower, "piece", piece)
+    monkeypatch.setattr(lower, "part_of", part_of)
     with pytest.raises(PlanError, match=fault):
         plan_of(*stencils())
 
 
 def test_a_forward_kernel_that_reads_a_cotangent_is_caught(monkeypatch):
-    pack, pool = planner.pack_gathers, pooling()
-    monkeypatch.setattr(planner, "pack_gathers", lambda outputs, early: pack(outputs, ()))
+    loads, pool = gathers._loads, pooling()
+    monkeypatch.setattr(gathers, "_loads", lambda order, boxes, early: loads(order, boxes, ()))
     with pytest.raises(PlanError, match="which phase 0 does not have"):
         plan_of(lambda a: pool(a, np.zeros((9, 9), np.int32)), np.ones((9, 9, 1), np.float32))
 
