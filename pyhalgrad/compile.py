@@ -120,7 +120,7 @@ def make_plan(choices: Sequence[Program], machine: Machine) -> Plan:
 
 @contextlib.contextmanager
 def _without_collecting() -> Iterator[None]:
-    """Planning makes millions of objects. Looking for cycles among them would take a third of it."""
+    """Planning makes millions of objects, and a third of its time would go on finding cycles."""
     was_on = gc.isenabled()
     gc.disable()
     try:

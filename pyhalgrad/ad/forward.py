@@ -19,7 +19,7 @@ def jvp(outputs: Sequence[Func], seeds: Mapping[Func, Func]) -> list[Func | None
     tangents.find(outputs)
     found = [tangents.read(f.here) for f in outputs]
     return [
-        None if d is None else define(f"{f.name}_tangent", f.rank, d)
+        None if d is None else define(f"{f.name}.tangent", f.rank, d)
         for f, d in zip(outputs, found, strict=True)
     ]
 
@@ -109,7 +109,7 @@ class _Tangents:
 
     def _map(self, f: Func) -> Func | None:
         [d] = self._of(f, f.values)
-        return None if d is None else define(f"{f.name}_tangent", f.rank, d)
+        return None if d is None else define(f"{f.name}.tangent", f.rank, d)
 
     def _sum(self, f: Func) -> Func | None:
         tangents = self._of(f, [write.values[0] for write in f.writes])
@@ -118,7 +118,7 @@ class _Tangents:
             for write, d in zip(f.writes, tangents, strict=True)
             if d is not None
         ]
-        return fold(f"{f.name}_tangent", Op.ADD, f.domain, writes) if writes else None
+        return fold(f"{f.name}.tangent", Op.ADD, f.domain, writes) if writes else None
 
     def _extreme(self, f: Func) -> Func:
         """The mean tangent of the elements that tie for the minimum or maximum."""
@@ -135,7 +135,7 @@ class _Tangents:
 
         ties = among_ties("ties", const(1, f.type), const(1, f.type))
         d = among_ties("tied", _or_zero(d_start, start), _or_zero(d_value, value))
-        return define(f"{f.name}_tangent", f.rank, d * (1 / maximum(ties, 1)))
+        return define(f"{f.name}.tangent", f.rank, d * (1 / maximum(ties, 1)))
 
     def _scan(self, f: Func) -> list[tuple[Func, int] | None]:
         """Each place is written once, so the finished scan holds every value its slopes need."""
@@ -150,7 +150,7 @@ class _Tangents:
         tangents = tuple(map(_or_zero, self._of(f, primals, read), primals))
         zeros = [f.values[k] for k in active]
         types, writes = [zero.type for zero in zeros], [Write(index, tangents)]
-        scan = make(Kind.SCAN, f"{f.name}_tangent", f.rank, types, zeros, f.domain, writes)
+        scan = make(Kind.SCAN, f"{f.name}.tangent", f.rank, types, zeros, f.domain, writes)
         return [(scan, active.index(k)) if k in active else None for k in range(len(f.types))]
 
 

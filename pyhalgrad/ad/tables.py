@@ -22,7 +22,7 @@ FEW_SCALARS = 4  # beyond this, forward mode never wins
 
 def _as(type: Type, seed: Func) -> Expr:
     """A Func of its own, so that its cotangent is added up in that type."""
-    return define(f"{seed.name}_tangent", 0, cast(type, seed.here)).here
+    return define(f"{seed.name}.tangent", 0, cast(type, seed.here)).here
 
 
 def through_tables(tangents: Sequence[tuple[Func, Box]], seeds: Sequence[Func]) -> list[Func]:
@@ -71,7 +71,7 @@ def through_tables(tangents: Sequence[tuple[Func, Box]], seeds: Sequence[Func]) 
             return None
         [seed] = sources[table]
         value = _as(e.type, seed) * image.here
-        scaled = define(f"{image.name}_scaled_tangent", image.rank, value)
+        scaled = define(f"{image.name}_scaled.tangent", image.rank, value)
         return scaled[e.args[1].args] * slopes(seed).func(table)[e.args[0].args]
 
     # Within the small Funcs themselves, reverse mode serves all the scalars at once.

@@ -96,7 +96,7 @@ class _Transposer:
         if not self.terms[f, k]:
             return None
         terms, zeros = zip(*self.terms[f, k], strict=True)
-        box, name = self.boxes[f], f"{f.name.removesuffix('_tangent')}_cotangent"
+        box, name = self.boxes[f], f"{f.name.removesuffix('.tangent')}.cotangent"
         is_covered = _cover([t for t, z in self.terms[f, k] if z is _Zeros.NOWHERE], _used(f, box))
         found = _Zeros.NOWHERE if is_covered else max(_Zeros.IN_GAPS, *zeros)
         return define(name, f.rank, accumulate(name, box, terms, self.solve)), found
@@ -219,7 +219,7 @@ def _pulling(
         share = replace_state(lambda k, _, ahead=ahead: state(f.types[k], ahead, k))(share)  # type: ignore[misc]
         values[read.attr] += select(exists, share, 0)
     write = Write(tuple(map(backwards, index)), tuple(map(backwards, values)))
-    return f.replace(name=f"{f.name.removesuffix('_tangent')}_cotangent", writes=(write,))
+    return f.replace(name=f"{f.name.removesuffix('.tangent')}.cotangent", writes=(write,))
 
 
 def _pushing(
@@ -231,5 +231,5 @@ def _pushing(
         values = [state(type, read.args, k) for k, type in enumerate(f.types)]
         values[read.attr] += share
         writes.append(Write(tuple(map(backwards, read.args)), tuple(map(backwards, values))))
-    name = f"{f.name.removesuffix('_tangent')}_cotangent"
+    name = f"{f.name.removesuffix('.tangent')}.cotangent"
     return make(Kind.LOOP, name, f.rank, f.types, outside, f.domain, writes)

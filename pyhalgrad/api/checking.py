@@ -122,9 +122,8 @@ def check_grads(
 def _start(f: Callable, path: tuple, given: Any) -> CheckedArgument | None:
     """None for an argument that is held fixed."""
     if isinstance(given, np.ndarray) and given.dtype.kind in "fiu":
-        lift(
-            given, f"'{ArgumentName(f, path)}'"
-        )  # It refuses what `asarray` would strip of a mask.
+        # This refuses what `asarray` would strip of a mask.
+        lift(given, f"'{ArgumentName(f, path)}'")
     x = np.asarray(given)
     type = x.dtype.newbyteorder("=")
     if isinstance(f, Operator) and len(path) == 1 and path[0] < len(f.parameters):

@@ -175,9 +175,8 @@ class OwnTypeChecker:
             for a, allowed in zip(self.arguments, signs, strict=True):
                 x = a.value
                 sign = self.rng.choice(allowed or [0], x.shape)
-                sign = np.where(
-                    x == 0, max(allowed, default=0), sign
-                )  # A root refuses less than 0.
+                # A root refuses less than 0.
+                sign = np.where(x == 0, max(allowed, default=0), sign)
                 size = max(_NUDGE, 4 * self.epsilon) * np.where(x == 0, a.scale, np.abs(x))
                 step = np.maximum(size * self.rng.uniform(0.1, 1, x.shape), a.level)
                 point.append(a.rounded(x + sign * step))

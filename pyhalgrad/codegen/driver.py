@@ -113,7 +113,8 @@ class _Writer:
     def prelude(self, prelude: Plan) -> Iterator[str]:
         """A pullback finds the prelude's results on the tape, after the kept buffers."""
         yield f"  uint64_t computed[{len(prelude.results)}];"
-        yield f"  if (!call->phase && (status = {self.name}_prelude(call, computed))) return status;"
+        run = f"{self.name}_prelude(call, computed)"
+        yield f"  if (!call->phase && (status = {run})) return status;"
         if self.plan.has_pullback:
             on_tape = f"call->tape + {len(self.plan.kept)}"
             yield f"  if (call->phase) memcpy(computed, {on_tape}, sizeof computed);"
@@ -215,7 +216,8 @@ class _TileWriter:
         stages, lines = self.kernel.stages, self.lines
         most = max(len(piece.outputs) for stage in stages for piece in stage.pieces)
         lines += [
-            f"static int {name}(void *context, void *frame, int64_t tile, int64_t task, bool is_last) {{",
+            f"static int {name}(",
+            "    void *context, void *frame, int64_t tile, int64_t task, bool is_last) {",
             f"  {frame} *f = frame;",
             f"  PHG_VIEW(PHG_MAX_RANK) parts[{most}], patch;",
             f"  int64_t at[{len(self.kernel.counts) + 1}], overlap[2 * PHG_MAX_RANK];",
@@ -261,7 +263,8 @@ class _TileWriter:
         test = "" if piece.condition is TRUE else f"if ({self.value(piece.condition)}) "
         outside = None
         if piece.inputs and piece.inputs[0].level is Level.PATCHES:
-            step = f"phg_next_patch(&patch.raw, {self.outer.buffer(piece.inputs[0])}, i, {boxes[0]}, overlap)"
+            patches = self.outer.buffer(piece.inputs[0])
+            step = f"phg_next_patch(&patch.raw, {patches}, i, {boxes[0]}, overlap)"
             self.lines.append(f"  {test}for (int64_t i = 0; (i = {step});) {{")
             test, inputs, boxes, outside = "", ["&patch.raw"], ["overlap"], dict(self.names)
         outputs = [

@@ -83,12 +83,8 @@ class Translator:
             return args[0] * FUNCTIONS[Op.SCRUB](args[0], self(e.args[1].args[1]))
         if e.op is Op.REINTERPRET:
             return hl.reinterpret(halide_type(e.type), args[0])
-        if (
-            e.op is Op.POW
-            and e.type == F32
-            and e.args[1].op is Op.CONST
-            and maths.is_gamma(e.args[1].attr)
-        ):
+        is_constant_power = e.op is Op.POW and e.args[1].op is Op.CONST
+        if is_constant_power and e.type == F32 and maths.is_gamma(e.args[1].attr):
             return maths.gamma(args[0], e.args[1].attr)
         if e.op in LIBRARY - ROUNDINGS and e.type.bits <= 32:
             # A GPU has a maths library of its own.

@@ -1,4 +1,4 @@
-"""Small helpers for Halide's expressions, most of which keep its simplifier from seeing something."""
+"""Helpers for Halide's expressions, most of which hide something from its simplifier."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any

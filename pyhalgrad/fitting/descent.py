@@ -104,9 +104,8 @@ def _rates(learning_rate: LearningRate, state: dict[str, Any], step: int, params
 
 def _natural_rates(run: Run, point: Point, batch: Sequence[int] | None) -> Params:
     curvature = curvatures(run, point, batch)
-    if (
-        run.options.method == "sgd"
-    ):  # Together the parameters then take at most half of Newton's step.
+    if run.options.method == "sgd":
+        # Together the parameters then take at most half of Newton's step.
         return {name: 0.5 / (len(curvature) * value) for name, value in curvature.items()}
     sizes, slopes = peaks(point.params), peaks(point.gradient)
     return {

@@ -66,8 +66,8 @@ def _remembered(derive: Callable[..., ForeignProgram]) -> Callable[..., ForeignP
 class ForeignProgram:
     """A function of Python `numbers` and of `arrays` of fixed shapes.
 
-    Every derivative is another ForeignProgram, of the same numbers and of further arrays. Arrays are
-    named by their positions.
+    Every derivative is another ForeignProgram, of the same numbers and of further arrays. Arrays
+    are named by their positions.
     """
 
     primal: tuple[ForeignProgram, tuple[int, ...]] | None = None  # what this is the `tangents` of

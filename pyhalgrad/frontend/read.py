@@ -28,6 +28,9 @@ _INLINE = re.compile(r"(sum|product|maximum|minimum|argmax|argmin)(\$\d+)*")
 T = TypeVar("T")
 _FIELD = re.compile(r"(.+)\.(min|extent|stride)\.(\d+)")
 
+# What Halide calls the Funcs that `hl.sum` and the like make.
+_INLINE_REDUCTIONS = {"sum", "product", "maximum", "minimum", "argmax", "argmin"}
+
 
 @dataclass
 class Pipeline:
@@ -171,10 +174,12 @@ class _Reader:
     def _ordered(self, name: str, args: list[T]) -> list[T]:
         return [args[d] for d in self.orders.get(name, range(len(args)))]
 
-    def _func(self, name: str) -> Reading:
+    def _func(self, name: str, reader: str = "") -> Reading:
         if name in self.funcs:
             return self.funcs[name]
         record, plain = self.records[name], _plain_name(name)
+        if reader and plain in _INLINE_REDUCTIONS:
+            plain = f"{_plain_name(reader)}_{plain}"
         if record.text("extern_name"):
             raise ValueError(f"'{plain}' is an extern stage; write it in Halide instead")
         args = self._ordered(name, record.texts("args"))
@@ -300,7 +305,7 @@ class _Reader:
         if kind == _HALIDE and name == scope.func:
             return state(e.type(), args, component)
         if kind == _HALIDE:
-            f = (yield self._func(name))[component]
+            f = (yield self._func(name, scope.func))[component]
             return at(self.partial[name][component], args) if name in self.partial else f[args]
         if kind == _IMAGE and e.text("image"):
             return self._buffer(e.text("image"), args)

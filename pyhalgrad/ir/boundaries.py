@@ -174,7 +174,7 @@ def reach(index: Expr, bounds: DriverIntervals, whole: Mapping[Expr, Range]) -> 
 
 
 def _as_padding(index: Expr) -> tuple[Expr, Expr] | None:
-    """An affine index, and a function of it, chosen so that all a stencil's taps have one function."""
+    """An affine index and a function of it, such that a stencil's taps all have one function."""
     if (parts := as_clamp(index)) and is_affine(parts[0]):
         inner, low, high = parts
         limited = POSITION if high is None else minimum(POSITION, high)

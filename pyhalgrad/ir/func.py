@@ -31,9 +31,7 @@ class Role(StrEnum):
     PINNED = auto()  # a map that is stored once, so that all its readers see the same bits
     PACKED = auto()  # a map that is computed in vectors of pixels, and stored as packs
     BY_PIXEL = auto()  # a map whose vectors run across a pack, and that is stored as planes
-    PRIVATE = (
-        auto()
-    )  # a fold whose last dimension is a task, which takes its own part of the domain
+    PRIVATE = auto()  # a fold whose last dimension is a task, with its own part of the domain
     PATCHED = auto()  # a scatter that each task adds up in a patch of the target
     COLLECTED = auto()  # a map that reads a patched scatter, and so adds up its patches
 
@@ -140,8 +138,11 @@ class Func:
 
     @property
     def is_adjoint(self) -> bool:
-        """Whether reverse mode made it. Nobody wrote its arithmetic, so passes may regroup that."""
-        return "_cotangent" in self.name
+        """Whether reverse mode made it. Nobody wrote its arithmetic, so passes may regroup that.
+
+        Halide allows no dot in the name of a user's Func.
+        """
+        return ".cotangent" in self.name
 
     @property
     def exprs(self) -> list[Expr]:

@@ -106,7 +106,7 @@ def split_sums(program: Program) -> Program:
 
 
 def outline_terms(program: Program) -> Program:
-    """The term of a sum over an image becomes a map, so its work can be matched with other maps'."""
+    """The term of a sum over an image becomes a map, so that other maps can share its work."""
 
     def on_func(old: Func, f: Func) -> Func:
         if (

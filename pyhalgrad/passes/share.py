@@ -183,11 +183,14 @@ def share_work(program: Program, lanes: int) -> Program:
             if is_stateless or is_shared or (is_repeated and cost[arg] >= _WORTH_HOISTING):
                 chosen.add(arg)
 
+    named = {f.values[0]: f.name for f in reversed(order) if f.kind is Kind.MAP}
+
     def on_expr(e: Expr, args: tuple[Expr, ...]) -> Expr | None:
         if e not in chosen or not can_outline(e):
             return None
         new = sharer.done[e.func].read(args, e.attr[1]) if e.op is Op.READ else rebuild(e, args)
-        return outline(f"{owner[e].name}_shared", new, None, loop_order(owner[e]))
+        name = named.get(e) or f"{owner[e].name.partition('.')[0]}_shared"
+        return outline(name, new, None, loop_order(owner[e]))
 
     sharer = Transformer(on_expr=on_expr)
     return program.map_roots(sharer.func)

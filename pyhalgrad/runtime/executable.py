@@ -47,7 +47,7 @@ def watching() -> Iterator[dict["Executable", np.ndarray]]:
 
 
 class Executable:
-    """`info` holds the program's "sizes", "requirements", "tape", "kernels", "unread" and "warnings"."""
+    """`info` has the program's sizes, requirements, tape, kernels, unread inputs and warnings."""
 
     origin: tuple[Any, Any]  # the structure and the target that it was found by
 

@@ -72,7 +72,7 @@ def confined_reads(
 def interior_of(
     exprs: Sequence[Expr], whole: Mapping[Expr, Range]
 ) -> tuple[list[Expr], dict[Expr, int]]:
-    """The pieces of `exprs` that hold in the middle of every long range, and the borders' widths."""
+    """The pieces of `exprs` that hold in the middle of each long range, and borders' widths."""
     borders = {}
     for v, ends in whole.items():
         if is_wide(ends) and has_choices(exprs, v):

@@ -20,10 +20,8 @@ from .costs import load
 from .plan import Nest, Vectors
 
 _WORTH_SPLITTING = 0.75  # the most that an interior may cost, beside the expressions as written
-_WIDE_SIDE = (
-    96  # points from which a side has an interior of its own, as a concatenation's half has
-)
-_DEEPEST = 3
+_WIDE_SIDE = 96  # points from which a side, such as half of a concatenation, is split again
+_DEEPEST = 3  # such splits within splits
 
 
 class Part(NamedTuple):

@@ -60,9 +60,7 @@ def _ranges(body: Body) -> dict[Expr, Range]:
     if body.vectors.channels:
         ranges[var(0)] = ZERO, const(body.vectors.channels - 1)
     for v, width, *_ in (body.vectors, body.measuring):
-        if (
-            v is not None and v.op is Op.RVAR
-        ):  # The last vector is moved back to end with the domain.
+        if v is not None and v.op is Op.RVAR:  # The last vector moves back to end with the domain.
             low, high = ranges[v]
             ranges[v] = minimum(low, high - width + 1), high
     return ranges

@@ -173,10 +173,8 @@ class _Lowering:
     def _piece(
         self, body: Body, part: Part, buffers: Sequence[Buffer], held: Sequence[Nest] = ()
     ) -> Piece:
-        outputs, condition = (
-            self._outputs(body, buffers, part.nest),
-            body.condition & part.condition,
-        )
+        outputs = self._outputs(body, buffers, part.nest)
+        condition = body.condition & part.condition
         nests = [*held, part.nest]
         return piece_of(part.label, nests, self.locations, outputs, condition, self.machine.lanes)
 
@@ -215,11 +213,8 @@ class _Lowering:
                 yield from self._split(body, part, [buffer], whole)
 
     def _scatter(self, body: Body) -> Iterator[Piece]:
-        measure, order, new = (
-            patches.measuring(body),
-            storage_order(body.stage),
-            self.storage.new,
-        )
+        """Measure the box that a tile's writes hit, add them up there, and round to a patch."""
+        measure, order, new = patches.measuring(body), storage_order(body.stage), self.storage.new
         ends = [new(body.stage.lead, I32, Level.TILE, ()) for _ in measure.nest.values]
         yield self._piece(body, measure, ends)
         box = patches.window_box(body, [local(Local.MEASURED, end.number) for end in ends])

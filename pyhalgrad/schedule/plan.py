@@ -37,9 +37,7 @@ class Local(StrEnum):
 
     TILE = auto()  # its number along an axis
     TASK = auto()
-    IS_WHOLE = (
-        auto()
-    )  # whether each task's patch is the whole target, and not just what a tile hits
+    IS_WHOLE = auto()  # whether each task's patch is the whole target, not just what a tile hits
     ENDS_PATCH = auto()  # whether no later tile adds to this one's patch
     MEASURED = auto()  # the value in a buffer of one int32, by the buffer's number
     OVERLAP = auto()  # an end of the box that a piece has in common with one patch
@@ -145,7 +143,7 @@ class Code(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """A call of `code`. If it reads patches, there is one call for each that overlaps its output."""
+    """A call of `code`. If it reads patches, there is a call for each that overlaps its output."""
 
     label: str  # which part of the stage it is, if not all
     code: Code

@@ -33,11 +33,10 @@ def depths(order: Sequence[Func], reads: Callable[[Func], Iterable[Expr]]) -> di
 
 
 def adjoints(order: Sequence[Func]) -> set[Func]:
-    """The Funcs that depend on a cotangent. Work that they merely share with the output does not."""
+    """The Funcs that reverse mode made, and all that depend on them."""
     found: set[Func] = set()
     for f in order:
-        is_made = f.is_adjoint and not f.name.endswith("_shared")
-        if is_made or not found.isdisjoint(producers(f)):
+        if f.is_adjoint or not found.isdisjoint(producers(f)):
             found.add(f)
     return found
 
@@ -51,8 +50,8 @@ def checkpoints(
 ) -> set[Func]:
     """The deep forward Funcs to store, for the least cost of keeping them and computing the rest.
 
-    `stencils` are the deep Funcs that read their neighbours.
-    Each Func is two nodes: "computed again", and "needed". Cutting between the two keeps it.
+    `stencils` are the deep Funcs that read their neighbours. In the graph that is cut, each Func is
+    two nodes, "computed again" and "needed", and a cut between the two keeps it.
     """
     forward = [f for f in depth if f not in backward and not f.is_input]
     wanted = {p for f in backward for p in producers(f) if p not in backward and not p.is_input}

@@ -109,7 +109,7 @@ def choose_tile(kernel: DraftKernel, machine: Machine) -> list[int]:
     wide = _wide_axes(kernel.extents)
     if wide == 1:  # A row of a larger thing stays short; a flat array gets long tiles.
         is_flat = all(sum(map(is_long, (*s.whole, *s.lead.domain))) <= 1 for s in kernel.stages)
-        is_columns = any((s.axes or ())[0] is s.vector is var(0) for s in kernel.sinks)
+        is_columns = any(s.axes and s.axes[0] is s.vector is var(0) for s in kernel.sinks)
         choices = [(256,) if is_flat else (32, 64) if is_columns else (0.25, 0.5, 1, 2, 4)]
     elif wide > 2:
         choices = [(0.5, 1, 2), (0.5, 1, 2), (1 / sides[2], 0.5, 1, 2)]

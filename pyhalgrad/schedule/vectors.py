@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from ..ir.expr import DOMAIN_VARS, VARYING, Expr, rvar, var
@@ -115,25 +115,23 @@ def _best_blocks(
     rows the same columns, and the gradients of a filter's taps the same cotangents.
     """
     is_sum = stage.lead.kind is Kind.FOLD
-    repeated = [
-        e for e in moving if e.mask & (DOMAIN_VARS if is_sum else v.mask) or e.op is Op.READ
-    ]
-    repeated = [e for e in repeated if not is_sum or e.mask & DOMAIN_VARS]
+    if is_sum:
+        repeated = [e for e in moving if e.mask & DOMAIN_VARS]
+    else:
+        repeated = [e for e in moving if e.mask & v.mask or e.op is Op.READ]
     loads = [e for e in repeated if e.op is Op.READ]
     fused = {arg for e in repeated if e.op is Op.ADD for arg in e.args[-1:] if arg.op is Op.MUL}
-    fused |= {
-        f.writes[0].values[0]
-        for f in stage.expanded
-        if is_sum and f.writes[0].values[0].op is Op.MUL
-    }
-    operations, loading = Counter[int](), Counter[int]()  # by the variables that they depend on
+    terms = (f.writes[0].values[0] for f in stage.expanded if is_sum)
+    fused |= {term for term in terms if term.op is Op.MUL}
+    # Costs, by the variables that they depend on.
+    operations, loading = defaultdict[int, float](float), defaultdict[int, float](float)
     for e in repeated:
         if e.op is Op.READ:
             along = [d for d, i in enumerate(e.args) if i.mask & v.mask]
             dense = load(e.args, v, along[0], machine.lanes, True) if along else 0
-            loading[e.mask] += _UNALIGNED * dense or 1  # type: ignore[assignment]
+            loading[e.mask] += _UNALIGNED * dense or 1
         elif e.type != I32 and e not in fused:
-            operations[e.mask] += operation(e, machine.lanes)  # type: ignore[assignment]
+            operations[e.mask] += operation(e, machine.lanes)
 
     def cost(choice: tuple[int, tuple[Block, ...]]) -> float:
         count, blocks = choice

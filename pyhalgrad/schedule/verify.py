@@ -70,7 +70,7 @@ def _holds(outer: Sequence[Span], inner: Sequence[Span | None]) -> bool:
 
 
 class _Values:
-    """Of expressions, in a call at made-up sizes with made-up parameters; or in one of its tiles."""
+    """Of expressions, in a call with made-up sizes and parameters, or in one of its tiles."""
 
     def __init__(self, side: int, tile: Sequence[int] = (), call: "_Values | None" = None) -> None:
         self.side, self.tile = side, tile

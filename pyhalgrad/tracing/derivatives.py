@@ -85,7 +85,7 @@ def _dense(found: Sequence[Func | None], like: Sequence[Func]) -> list[Func]:
 def _note_lost(lowering: Lowering, outputs: Sequence[Func], marks: Sequence[Func]) -> None:
     lost = find_lost(outputs, marks)
     # A derivative is often a step function, and that is no mistake of the user's.
-    if lost and not any(f.name.endswith(("_tangent", "_cotangent")) for f in funcs(outputs)):
+    if lost and not any(f.name.endswith((".tangent", ".cotangent")) for f in funcs(outputs)):
         lowering.warnings += [(_step_of(marks[i]), name) for i, name in lost.items()]
 
 
@@ -130,9 +130,9 @@ def _vjp(lowering: Lowering, step: Step, *inputs: Func) -> list[Func]:
                 # An element with no cotangent counts for nothing, whatever its tangent is.
                 product = apply(Op.SCRUB, ct[point], ct[point] * tangent[point])
                 parts.append(
-                    cast(m.type, reduce(f"{m.name}_cotangent", Op.ADD, 0, box, product).here)
+                    cast(m.type, reduce(f"{m.name}.cotangent", Op.ADD, 0, box, product).here)
                 )
-        found[m] = define(f"{m.name}_cotangent", 0, total(parts)) if parts else None
+        found[m] = define(f"{m.name}.cotangent", 0, total(parts)) if parts else None
     rest = [(m, box) for m, box in zip(marks, boxes[2 * n :], strict=True) if m not in found]
     reverse = transpose.vjp(list(zip(outputs, boxes, cotangents, strict=False)), rest)
     found |= zip((m for m, _ in rest), reverse, strict=True)

@@ -124,7 +124,7 @@ class Lowering:
             self._extents[axis] = self._extents[root(axis)]
 
     def _sum(self, facts: Sequence[object], root: Callable[[Axis], Axis]) -> Expr | None:
-        """An extent in terms of earlier ones, so that `a[1:]` is seen to be one shorter than `a`."""
+        """An extent in terms of earlier ones, so `a[1:]` is seen to be one shorter than `a`."""
         for fact in () if any(isinstance(fact, int) for fact in facts) else facts:
             if isinstance(fact, Follows) and all(root(a) in self._extents for a in fact.axes):
                 return sum((self._extents[root(a)] for a in fact.axes), start=const(fact.more))

@@ -21,13 +21,14 @@ import numpy as np
 from . import foreign
 
 # An axis is (input, axis), with input -1 for the node itself. A link ties an axis to another, to a
-# constant extent, to a sum, or to one of the words in `lowering.ROLES`. An unlinked axis has its own size.
+# constant extent, to a sum, or to one of the words in `lowering.ROLES`. An unlinked axis has its
+# own size.
 Axis = tuple[int, int]
 
 
 @dataclass(frozen=True)
 class Follows:
-    """An extent that is the sum of some axes' and a constant, as a slice's or a concatenation's is."""
+    """An extent that is a constant plus some axes' extents, as a slice's is."""
 
     axes: tuple[Axis, ...]
     more: int = 0
