@@ -28,6 +28,7 @@ from .symmetry import merge_mirrored_windows
 from .tiles import assumed_counts
 
 _TUPLE = {Kind.MAP: 32, Kind.FOLD: 12, Kind.SCAN: 4}  # Funcs in one stage
+_PACKS = 4  # in one stage. Each is unrolled into as many loads as all its channels need.
 _TAPS = 36  # reads in one loop
 _KEPT = 2  # how much dearer a buffer is if it waits for the pullback
 _MOST_OVERLAP = 1.4  # of its tiles, for a kernel that uses a Func to store it too
@@ -162,8 +163,9 @@ class _Placer(Estimator):
 
         original = self.original(f)
         can_share = f.kind in _TUPLE and len(f.types) == 1 and f.role is not Role.COLLECTED
+        most = _PACKS if f.role is Role.PACKED else _TUPLE.get(f.kind, 1)
         for stage in [*liked, *reversed(new.kernel.stages)] if can_share else ():
-            has_room = stage.size + self.size(f) < STAGE_SIZE and len(stage.funcs) < _TUPLE[f.kind]
+            has_room = stage.size + self.size(f) < STAGE_SIZE and len(stage.funcs) < most
             has_room &= self.machine.gpu or not _would_crowd(stage, f)
             # One loop for several rounds of an iteration would keep them all alive at once.
             has_room = has_room and not (self.is_deep and self._is_apart(original, stage, liked))

@@ -16,7 +16,7 @@ from ..passes.packs import PACK, is_pack, lanes_of
 from .accesses import evaluated, interior_of
 from .bodies import Body
 from .borders import worthwhile_interior
-from .costs import load, period_of, rows_shared
+from .costs import GATHER, load, period_of, rows_shared
 from .drafts import DraftStage
 from .edges import folds_in_place
 from .plan import Block, Vectors
@@ -28,6 +28,7 @@ _LATENCY = 8  # of a fused multiply-add, for which the next step of a sum must w
 _LOOP = 3  # the cost of a loop's own step
 _UNALIGNED = 2  # what a load of a whole vector costs, beside one of a single number
 _MOST_CODE = 400  # operations in one step of a loop, once its blocks are unrolled
+_MOST_GATHERED = 512  # single loads in one step of a loop. LLVM takes minutes over thousands.
 _GAIN = 0.95  # what each further doubling of that code must bring its cost down to
 
 
@@ -77,6 +78,9 @@ def _vectors(
     lanes = machine.lanes // (2 if any(map(_is_in_float64, stage.expanded)) else 1)
     if f.role is Role.PACKED and lanes == 8 and not any(operation(e, 1) > 1 for e in moving):
         lanes = PACK  # For each element, AVX2 transposes 4 x 4 twice as fast as 4 x 8.
+    gathers = sum(_is_gathered(e, v, machine) for e in moving if e.op is Op.READ)
+    while lanes > PACK and gathers * lanes > _MOST_GATHERED:
+        lanes //= 2
     periods = {period_of(e, v) for e in moving if e.op in (Op.DIV, Op.MOD) and e.type == I32}
     period = math.lcm(*periods) if stage.can_align and v.op is Op.VAR else 1
     if 1 < period <= 4:
@@ -93,6 +97,16 @@ def _vectors(
             return Vectors(v, lanes, blocks=(Block(1, _ROWS),))
     count, blocks = _best_blocks(stage, v, moving, has_border, machine)
     return Vectors(v, lanes * count, blocks=blocks)
+
+
+def _is_gathered(read: Expr, v: Expr, machine: Machine) -> bool:
+    """Whether a vector of it is loaded lane by lane."""
+    along = next((d for d, i in enumerate(read.args) if i.mask & v.mask), None)
+    if along is None:
+        return False
+    cost = load(read.args, v, along, machine.lanes, True)
+    is_interleaved = read.func.is_input and along > 0
+    return cost >= GATHER * machine.lanes or (is_interleaved and cost > 2)
 
 
 def _block_choices(stage: DraftStage, v: Expr, loads: Sequence[Expr]) -> Iterator[list[Block]]:
