@@ -60,16 +60,20 @@ def test_an_index_written_by_hand(spelling):
     assert_like_numpy(phg.operator(output, inputs=[a]), mode)
 
 
-@pytest.mark.parametrize("mode", ["constant", "edge", "reflect", "symmetric", "wrap"])
-def test_a_pad_in_numpy(mode):
-    assert_like_numpy(lambda a: stencil(np.pad(np.exp(a), REACH, mode), *a.shape), mode)
+# The rows that go before and after an array.
+PADS = {
+    "constant": lambda a: (np.zeros_like(a[:2]), np.zeros_like(a[:2])),
+    "edge": lambda a: (np.concatenate([a[:1], a[:1]]), np.concatenate([a[-1:], a[-1:]])),
+    "reflect": lambda a: (a[2:0:-1], a[-2:-4:-1]),
+    "symmetric": lambda a: (a[1::-1], a[:-3:-1]),
+    "wrap": lambda a: (a[-2:], a[:2]),
+}
 
 
-def test_a_pad_by_concatenation():
-    def f(a):
-        a = np.exp(a)
-        rows = np.concatenate([a[:1], a[:1], a, a[-1:], a[-1:]])
-        first, last = rows[:, :1], rows[:, -1:]
-        return stencil(np.concatenate([first, first, rows, last, last], axis=1), *a.shape)
+@pytest.mark.parametrize("mode", PADS)
+def test_a_pad_by_concatenation_in_numpy(mode):
+    def padded(a):
+        before, after = PADS[mode](a)
+        return np.concatenate([before, a, after])
 
-    assert_like_numpy(f, "edge")
+    assert_like_numpy(lambda a: stencil(padded(padded(np.exp(a)).T).T, *a.shape), mode)

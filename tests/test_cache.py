@@ -74,14 +74,14 @@ def test_racing_processes_agree_and_a_later_one_needs_no_toolchain(folder):
 
 def test_a_process_killed_while_writing_leaves_nothing_once_another_compiles(folder, temporary):
     victim = start(f"""
-        import os, signal
+        import os, pathlib, signal
 
-        def die_half_way(file):
-            if ".so" in os.readlink(f"/proc/self/fd/{{file}}"):
-                os.ftruncate(file, 1000)
+        def die_half_way(path, target):
+            if path.suffix == ".so":
+                os.truncate(path, 1000)
                 os.kill(os.getpid(), signal.SIGKILL)
 
-        os.fsync = die_half_way
+        pathlib.Path.replace = die_half_way
         {GRADIENT}
     """)
     victim.communicate()
@@ -103,7 +103,8 @@ def test_work_folders_in_use_stay_and_another_machines_go_after_a_day(folder):
 
 
 @pytest.mark.parametrize(
-    ("owner", "step"), [(children, "ask_workers"), (children, "run"), (os, "fsync"), (os, "utime")]
+    ("owner", "step"),
+    [(children, "ask_workers"), (children, "run"), (os, "replace"), (os, "utime")],
 )
 def test_the_cache_may_be_deleted_at_any_step(folder, monkeypatch, owner, step):
     original = getattr(owner, step)
@@ -129,7 +130,15 @@ def test_a_cache_that_cannot_be_made_is_reported_once_and_done_without(folder):
 
 
 def test_a_full_cache_keeps_no_partial_file(folder, monkeypatch):
-    monkeypatch.setattr(os, "fsync", failing(errno.ENOSPC))
+    write = Path.write_bytes
+
+    def fill_up(path, data):
+        is_cached = folder in path.parents
+        write(path, data[:100] if is_cached else data)
+        if is_cached:
+            failing(errno.ENOSPC)()
+
+    monkeypatch.setattr(Path, "write_bytes", fill_up)
     assert cube_slope() == 12
     assert not list(folder.iterdir())
 

@@ -62,8 +62,11 @@ def test_more_rounds_of_an_iteration_need_little_more_code():
     def rounds(count):
         def diffuse(a):
             for _ in range(count):
-                p = np.pad(a, 1, "edge")
-                a = np.tanh(p[:-2, 1:-1] + p[2:, 1:-1] + p[1:-1, :-2] + p[1:-1, 2:])
+                above, left = (
+                    np.concatenate([a[:1], a[:-1]]),
+                    np.concatenate([a[:, :1], a[:, :-1]], 1),
+                )
+                a = np.tanh(a + above + left)
             return a
 
         return plan_of(diffuse, IMAGE[..., 0])

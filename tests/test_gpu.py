@@ -58,7 +58,7 @@ def test_gradient_compiles_for_cuda(name, tmp_path):
     compile_code(jobs, cuda.target())
     code = b"".join(path.read_bytes() for path in jobs)
     assert b".target sm_70" in code
-    assert b".cas." not in code, "a scatter retries in a loop, where the hardware could add"
+    assert (b"atom.global" in code) == (name in ("warp", "bilateral_slice"))
 
 
 @needs_opencl

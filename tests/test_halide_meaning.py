@@ -5,9 +5,10 @@ import itertools
 import halide as hl
 import numpy as np
 import pytest
-from pipelines import define, either, x, y  # noqa: F401
+from pipelines import define, either, pointwise, slopes, x, y  # noqa: F401
 
 import pyhalgrad as phg
+from pyhalgrad.frontend import approximations
 
 F32 = hl.Float(32)
 c = hl.Var("c")
@@ -148,3 +149,10 @@ def test_what_cannot_keep_its_meaning_is_refused(value, cause):
     a = hl.ImageParam(F32, 1, "a")
     with pytest.raises(ValueError, match=cause):
         phg.operator(define(value(a), x), inputs=[a])
+
+
+def test_an_approximation_is_recognised_whatever_names_halide_has_given_out():
+    hl.ImageParam(hl.Float(32), 1, "holes")  # The patterns' own input is then given a suffix.
+    approximations._patterns.cache_clear()
+    [slope] = slopes(pointwise(lambda a: hl.fast_exp(a)), [0.5, 1.0])
+    np.testing.assert_allclose(slope, np.exp([0.5, 1.0]), rtol=1e-5)

@@ -1,14 +1,15 @@
 """The verifier of plans catches planted faults, and no pass lets the phases mix."""
 
+import dataclasses
+
 import halide as hl
 import numpy as np
 import pytest
 from pipelines import define, x, y
 
 import pyhalgrad as phg
-from pyhalgrad.passes import gathers
 from pyhalgrad.schedule import boxes, lower, tiles
-from pyhalgrad.schedule.verify import PlanError
+from pyhalgrad.schedule.verify import PlanError, verify_plan
 from pyhalgrad.target import host_targets
 from pyhalgrad.tracing.graph import plan_for, recording
 
@@ -56,11 +57,12 @@ def test_tiles_that_miss_their_buffer_are_caught(monkeypatch, shift, fault):
         plan_of(*stencils())
 
 
-def test_a_forward_kernel_that_reads_a_cotangent_is_caught(monkeypatch):
-    loads, pool = gathers._loads, pooling()
-    monkeypatch.setattr(gathers, "_loads", lambda order, boxes, early: loads(order, boxes, ()))
+def test_a_forward_kernel_that_reads_a_cotangent_is_caught():
+    plan = plan_of(*stencils())
+    verify_plan(plan, early_inputs={0})
+    all_forward = tuple(kernel._replace(phase=0) for kernel in plan.kernels)
     with pytest.raises(PlanError, match="which phase 0 does not have"):
-        plan_of(lambda a: pool(a, np.zeros((9, 9), np.int32)), np.ones((9, 9, 1), np.float32))
+        verify_plan(dataclasses.replace(plan, kernels=all_forward), early_inputs={0})
 
 
 @pytest.mark.parametrize("channels", [1, 2, 3])

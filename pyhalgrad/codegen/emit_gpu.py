@@ -155,8 +155,8 @@ class GpuEmitter(Emitter):
     def atomic_update(self, f: hl.Func, nest: Nest, update: Update) -> None:
         """A thread for each point that is scattered.
 
-        Halide uses the hardware's atomic add only where it still sees `f[i] = f[i] + v` after
-        simplifying, so the indices and values are worked out in a Func of their own.
+        The indices and values are worked out in a Func of their own, outside the atomic update.
+        Under `strict_float`, Halide 21 makes that update a loop of compare-and-swap for floats.
         """
         pure = [d for d in nest.order if all(w.index[d] is var(d) for w in update.writes)]
         loops = [*map(rvar, range(len(update.domain))), *map(var, pure)]

@@ -190,7 +190,7 @@ class _Reader:
         if not record.records("updates", "Definition") and any(map(has_undef, values)):
             self.partial[name] = values
         parts = [define(plain, rank, select(*defined_part(value), 0)) for value in values]
-        if name.endswith("_im") and unwrapped(parts[0]).is_input:  # an ImageParam's own wrapper
+        if plain.endswith("_im") and unwrapped(parts[0]).is_input:  # an ImageParam's own wrapper
             parts = [unwrapped(parts[0])]
         for update in record.records("updates", "Definition"):
             loop = yield self._update(update, _Scope(name, dict(pure)), parts)
