@@ -222,7 +222,7 @@ class _Reader:
             f.values[0] if f.values and f.values[0].op is Op.CONST else f.here for f in before
         ]
         types, write = [f.type for f in before], Write(index, tuple(values))
-        return make(Kind.LOOP, _plain_name(scope.func), len(index), types, starts, domain, [write])
+        return make(Kind.LOOP, before[0].name, len(index), types, starts, domain, [write])
 
     def _all(self, records: Sequence[Record], scope: _Scope) -> Reading:
         values = []

@@ -55,6 +55,18 @@ def _planes(buffer: Buffer, at: Sequence[Expr]) -> list[tuple[Expr, ...]]:
     return [(*at[:d], box[d][0] + k, *at[d:]) for k in range(count.attr * (count.attr <= SHORT))]
 
 
+def _next_plane(body: Body, buffer: Buffer) -> tuple[Expr, ...]:
+    """For a stage that goes through many planes in turn: the same pixel, in the next of them."""
+    whole = body.stage.whole
+    if (
+        _long(whole) != [0, 1]
+        or _long(buffer.box) != [0, 1]
+        or not len(whole) == len(buffer.box) > 2
+    ):
+        return ()
+    return var(0), var(1), var(2) + 1, *map(var, range(3, len(whole)))
+
+
 def _paced(body: Body, down: int) -> Expr:
     """A row that goes down the tile just once, though the stage does so for each of its planes."""
     first, planes = body.box[down][0], ONE
@@ -90,10 +102,12 @@ def prefetches(
         size = nominal_volume(buffer.box) * buffer.type.bits / 8
         own = _extents(buffer.box)
         able = [b for b in spare if b is not user and _is_alike(b.stage.whole, own)]
-        if size <= _CACHED or not able or buffer.level is Level.PATCHES:
+        if size <= _CACHED or buffer.level is Level.PATCHES:
             continue
         count = len(_planes(buffer, [ZERO] * len(extents)))
-        for plane in range(count):
+        if not count and user in spare and (index := _next_plane(user, buffer)):
+            yield user, buffer, index
+        for plane in range(count if able else 0):
             body = max(able, key=spare.__getitem__)
             if spare[body] < _WORK:
                 continue

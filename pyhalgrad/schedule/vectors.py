@@ -147,6 +147,9 @@ def _best_blocks(
         elif e.type != I32 and e not in fused:
             operations[e.mask] += operation(e, machine.lanes)
 
+    # A sum across the lanes needs more registers for its terms, and one for a mask.
+    most_sums = machine.registers * (5 if v.op is Op.RVAR else 6) // 8
+
     def cost(choice: tuple[int, tuple[Block, ...]]) -> float:
         count, blocks = choice
         factors = [(v.mask, count), *((var(d).mask, size) for d, size in blocks)]
@@ -157,7 +160,7 @@ def _best_blocks(
         )
         sums = points * len(stage.funcs)
         work += sums * is_sum
-        if points > 1 and (4 * sums > 3 * machine.registers or work > _MOST_CODE):
+        if points > 1 and (sums > most_sums or work > _MOST_CODE):
             return math.inf
         step = max(work, loaded, _LATENCY * is_sum) + loaded / 4 + _LOOP * is_sum
         waste = math.prod(_waste(stage, block) for block in blocks)
