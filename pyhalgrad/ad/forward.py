@@ -3,14 +3,16 @@
 from collections.abc import Callable, Mapping, Sequence
 
 from ..errors import NotDifferentiableError
-from ..ir.expr import MEMORY, Expr, const, variables
+from ..ir.expr import DOMAIN_VARS, MEMORY, Expr, const, variables
 from ..ir.func import Func, Kind, Role, Write, define, fold, make, state
-from ..ir.simplify import apply, cast, eq, maximum, select, total
+from ..ir.simplify import apply, cast, eq, maximum, rebuild, select, total
 from ..ir.types import Op
 from ..ir.walk import Transformer, outline, postorder, replace_state
 from .activity import smooth_operands, smooth_producers
 from .history import with_history
 from .rules import TANGENT_RULES
+
+_SHORT = 12  # the depth of an element's arithmetic that is repeated, rather than stored
 
 
 def jvp(outputs: Sequence[Func], seeds: Mapping[Func, Func]) -> list[Func | None]:
@@ -172,4 +174,8 @@ def _pinned(name: str, e: Expr) -> Expr:
         return define(f"{e.func.name}_kept", e.func.rank, source, Role.PINNED)[e.args]
     if e.op is Op.SELECT and not e.args[0].mask & MEMORY:
         return select(e.args[0], _pinned(name, e.args[1]), _pinned(name, e.args[2]))
+    if e.op in (Op.ADD, Op.SUB, Op.MUL, Op.NEG) and e.mask & DOMAIN_VARS and e.depth < _SHORT:
+        # These give the same bits anywhere, once `round_decisions` has kept products from fusing.
+        # Their operands are often far fewer than a window's elements.
+        return rebuild(e, tuple(_pinned(name, arg) for arg in e.args))
     return outline(f"{name}_elements", e, Role.PINNED)

@@ -71,13 +71,7 @@ class Estimator:
         self.depth = depths(self.order, lambda f: self.typical(f).accesses)
         self.is_deep = max(self.depth.values()) > 3 * SHALLOW and not machine.gpu
         self.backward = adjoints(self.order)
-        deep = (f for f in self.order if self.is_deep and self.depth[f] > SHALLOW)
-        self.stencils = {f for f in deep if any(map(moves, self.typical(f).accesses))}
-        self.kept: set[Func] = set()
-        if self.is_deep:
-            self.kept = checkpoints(
-                self.depth, self.stencils, self.backward, self._computing, self._keeping
-            )
+        self.links, self.kept = self._tape() if self.is_deep else (set(), set())
         total: dict[Func, float] = {}
         for f in self.order:
             self.upstream[f] = sum(
@@ -85,6 +79,19 @@ class Estimator:
                 for p in producers(f)
             )
             total[f] = self.fetch(f) if f in self.kept else self.upstream[f] + self._computing(f)
+
+    def _tape(self) -> tuple[set[Func], set[Func]]:
+        """The links at which a long chain of stencils is cut, and the Funcs that are then kept.
+
+        Where a round has several stencils of one image, that image is less to keep than they are.
+        """
+        deep = (f for f in self.order if self.depth[f] > SHALLOW)
+        taps = [(f, read.func) for f in deep for read in self.typical(f).accesses if moves(read)]
+        stencils, sources = {f for f, _ in taps}, {f for _, f in taps if not f.is_input}
+        kept = checkpoints(self.depth, stencils, self.backward, self._computing, self._keeping)
+        if sum(map(self._keeping, sources - self.backward)) < sum(map(self._keeping, kept)):
+            return sources, set()
+        return stencils, kept
 
     def _computing(self, f: Func) -> float:
         """Once, over its whole box."""
@@ -282,6 +289,8 @@ class Estimator:
             for index, access in indices.items():
                 count = self.steps(stage, index) * access.share
                 work += count * self.evaluation(f, stage, index)
+                if stage.vector is None and self.typical(f).borders:  # It runs as written.
+                    work += count * size
                 steps, code = steps + count, code + size
             widest = max(self.border(f, stage, index) for index in indices)
             if widest > stage.border:

@@ -94,7 +94,7 @@ class _Placer(Estimator):
             return self._store(f, by_kernel, {})
         choices = {k: self.choices(f, k, sites) for k, sites in by_kernel.items()}
         best = {k: min(found, key=lambda c: c.cost) for k, found in choices.items() if found}
-        if f in self.kept or (f in self.stencils and len(by_kernel) > 1):
+        if f in self.kept or (f in self.links and len(by_kernel) > 1):
             return self._store(f, by_kernel, best)
         in_tiles = sum(c.cost for c in best.values()) if len(best) == len(by_kernel) else math.inf
         if in_tiles > self._in_memory(f, by_kernel, spans_phases):

@@ -16,7 +16,7 @@ from .drafts import points
 from .plan import Buffer, Level, Local, local
 
 _CACHED = 4 << 20  # bytes
-_WORK = 16  # that a stage must have, at each vector of pixels, for each plane that it fetches
+_WORK = 16  # that a stage must have, at each of its vectors, for each plane that it fetches
 
 
 def _long(box: Box) -> list[int]:
@@ -94,17 +94,14 @@ def prefetches(
     `users` has the first stage to read or write each buffer.
     """
     extents, sink = bodies[0].stage.kernel.extents, next(b for b in bodies if b.stage.is_sink)
-    spare = {
-        b: b.stage.work * lanes / points(b.stage.tile[d] for d in _long(b.stage.whole))
-        for b in filter(_can_fetch, bodies)
-    }
+    spare = {b: b.stage.work * lanes / points(b.stage.tile) for b in filter(_can_fetch, bodies)}
     for buffer, user in users.items():
         size = nominal_volume(buffer.box) * buffer.type.bits / 8
         own = _extents(buffer.box)
         able = [b for b in spare if b is not user and _is_alike(b.stage.whole, own)]
-        if size <= _CACHED or buffer.level is Level.PATCHES:
+        if size <= _CACHED or len(own) < 2 or buffer.level is Level.PATCHES:
             continue
-        count = len(_planes(buffer, [ZERO] * len(extents)))
+        count = len(_planes(buffer, [ZERO] * len(own)))
         if not count and user in spare and (index := _next_plane(user, buffer)):
             yield user, buffer, index
         for plane in range(count if able else 0):

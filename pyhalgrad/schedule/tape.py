@@ -15,7 +15,7 @@ from ..ir.types import Op
 from ..ir.walk import producers
 
 SHALLOW = 6  # stencils in a row, which a tile can compute again with a narrow halo
-_REPEATED = 30  # what a deeper stencil is taken to cost: it widens the halos of all before it
+_REPEATED = 30  # how many times its own cost a link is taken to have
 _UNITS = 1 << 20  # of the largest cost. Capacities are int32.
 
 
@@ -43,14 +43,14 @@ def adjoints(order: Sequence[Func]) -> set[Func]:
 
 def checkpoints(
     depth: Mapping[Func, int],
-    stencils: set[Func],
+    links: set[Func],
     backward: set[Func],
     computing: Callable[[Func], float],
     keeping: Callable[[Func], float],
 ) -> set[Func]:
     """The deep forward Funcs to store, for the least cost of keeping them and computing the rest.
 
-    `stencils` are the deep Funcs that read their neighbours. In the graph that is cut, each Func is
+    To compute one of the `links` again widens every earlier halo. In the graph, each Func is
     two nodes, "computed again" and "needed", and a cut between the two keeps it.
     """
     forward = [f for f in depth if f not in backward and not f.is_input]
@@ -63,7 +63,7 @@ def checkpoints(
     source, sink, again = 0, 1, {f: 2 + 2 * i for i, f in enumerate(forward)}
     edges = {(again[f] + 1, sink): np.inf for f in wanted}
     for f, node in again.items():
-        edges[source, node] = computing(f) * (_REPEATED if f in stencils else 1)
+        edges[source, node] = computing(f) * (_REPEATED if f in links else 1)
         edges[node, node + 1] = keeping(f)
         edges |= {(again[p] + 1, node): np.inf for p in producers(f) if p in again}
     costs = np.array(list(edges.values()))
