@@ -28,6 +28,7 @@ from .passes.decisions import round_decisions
 from .passes.folds import divide_folds, separate_margins
 from .passes.gathers import pack_gathers
 from .passes.gpu_folds import prepare_gpu_folds
+from .passes.phases import split_phases
 from .passes.regroup import chain_sums, merge_sums, outline_terms, split_sums, sum_windows_first
 from .passes.remainders import expand_remainders
 from .passes.scatters import pack_scatters, prepare_scatters
@@ -73,6 +74,7 @@ def passes(machine: Machine) -> list[Pass]:
         needed(split_off_sizes, machine=machine),
         needed(spell_out_channels),
         faster(merge_sums),
+        *on_cpu(faster(split_phases)),
         faster(split_channels),
         faster(sum_windows_first),
         tidy,

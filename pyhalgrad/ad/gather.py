@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from ..ir.bounds import Intervals, ranges_of
 from ..ir.expr import DOMAIN_VARS, TRUE, ZERO, Expr, const, free_variables, rvar, var
@@ -65,7 +66,7 @@ def accumulate(name: str, box: Box, terms: Sequence[Term], solve: bool = True) -
     for term in terms:
         shifts = _corner(term) if solve else [0] * len(box)
         place = [var(d) - shift for d, shift in enumerate(shifts)]
-        domain, index, guards, value = _gathered(
+        domain, index, guards, value, limits = _gathered(
             name,
             tuple((low - n, high - n) for (low, high), n in zip(box, shifts, strict=True)),
             replace(term, index=tuple(i - n for i, n in zip(term.index, shifts, strict=True))),
@@ -81,7 +82,8 @@ def accumulate(name: str, box: Box, terms: Sequence[Term], solve: bool = True) -
         dims = tuple(d for d in range(len(box)) if d in scattered or var(d) in used)
         rename = substitution({var(d): var(new) for new, d in enumerate(dims)})
         write = Write(tuple(rename(index[d]) for d in dims), (rename(value),))
-        key = domain, tuple(place[d] for d in dims), scattered, outside
+        read = tuple(clamp(place[d], *limits[d]) if d in limits else place[d] for d in dims)
+        key = domain, read, scattered, outside
         folds.setdefault(key, []).append(write)
     for (domain, read, _, outside), writes in folds.items():
         values: dict[tuple[Expr, ...], list[Expr]] = {}
@@ -104,11 +106,19 @@ def _corner(term: Term) -> list[int]:
     ]
 
 
-def _gathered(
-    name: str, box: Box, term: Term, solve: bool
-) -> tuple[Box, list[Expr], list[Expr], Expr]:
+class _Gathered(NamedTuple):
+    """A term in the target's variables. Its guards fail beyond the `limits` of any dimension."""
+
+    domain: Box
+    place: list[Expr]
+    guards: list[Expr]
+    value: Expr
+    limits: dict[int, Range]
+
+
+def _gathered(name: str, box: Box, term: Term, solve: bool) -> _Gathered:
     if not solve:
-        return term.domain, list(term.index), [], term.value
+        return _Gathered(term.domain, list(term.index), [], term.value, {})
     ranges = {rvar(d): ends for d, ends in enumerate(term.domain)}
     s = _Solution(dict(ranges), {v: v for v in ranges}, list(term.index), used=len(ranges))
     for v, (low, high) in ranges.items():
@@ -121,7 +131,7 @@ def _gathered(
 
     # Where a solution may leave the term's box, the value is 0 and its reads stay inside.
     bounds = Intervals(ranges_of(box) | s.loops)
-    tests, clamped, held = [], {}, {}
+    tests, clamped, held, limits = [], {}, {}, {}
     is_over_image = any(map(is_long, s.loops.values()))
     for v, (low, high) in ranges.items():
         least, most = bounds(s.originals[v])
@@ -132,7 +142,10 @@ def _gathered(
             if is_over_image and not s.originals[v].mask & DOMAIN_VARS:
                 # A weight's place is tested once, and not for each pixel that it sums.
                 s.guards.append(within(s.originals[v], low, high))
-                held[v] = clamp(v, low, high)
+                if s.originals[v].op is Op.VAR:
+                    limits[s.originals[v].attr] = low, high
+                else:
+                    held[v] = clamp(v, low, high)
             else:
                 tests.append(within(v, low, high))
                 clamped[v] = clamp(v, low, high)
@@ -156,7 +169,8 @@ def _gathered(
             index[d] = position
     rename = substitution({v: rvar(d) for d, v in enumerate(s.loops)})
     guards = [rename(guard) for guard in s.guards if not bounds.proves(guard)]
-    return tuple(s.loops.values()), list(map(rename, index)), guards, rename(value)
+    domain = tuple(s.loops.values())
+    return _Gathered(domain, list(map(rename, index)), guards, rename(value), limits)
 
 
 def _is_short(ends: Range) -> bool:

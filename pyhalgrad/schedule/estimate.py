@@ -311,6 +311,7 @@ class Estimator:
         if not self.machine.gpu:
             is_cached = held < self.machine.shared_cache / 2
             work += held / 32 * costs.STORE if is_cached else 2 * self.machine.traffic(held)
+            work += is_cached * self.machine.traffic(max(held - self.machine.own_cache, 0))
         cost = tiles * (work + self.upstream[f] * points(tile) / nominal_volume(self.boxes[f]))
         return self.weight(f) * cost + self.machine.compiling * (self.size(f) + 20)
 
