@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import re
 
 import halide as hl
 import numpy as np
@@ -268,3 +269,47 @@ def test_what_a_stage_computes_beyond_an_edge_never_reaches_the_gradient():
 
     for size in SIZES:
         assert_as_unscheduled(colour_filter(value), 0.1 + rng.random((*size, 3), "f4"), 0.3)
+
+
+@pytest.mark.parametrize("stride", [2, 3])
+def test_a_strided_convolutions_transpose_is_a_plain_sum_for_each_phase(stride):
+    a, w = hl.ImageParam(hl.Float(32), 3, "a"), hl.ImageParam(hl.Float(32), 4, "w")
+    r, padded = hl.RDom([(0, 4), (0, 3), (0, 5)]), hl.BoundaryConditions.constant_exterior(a, 0)
+    taps = w[r.x, r.y, r.z, c] * padded[stride * x + r.x - 1, stride * y + r.y - 1, r.z]
+    convolved = define(hl.sum(taps), x, y, c)
+    weights = rng.normal(size=(6, 5, 3, 4)).astype(np.float32)
+    for height, width in (1, 1), (5, 8), (23, 101):
+        shape = 6, -(-height // stride), -(-width // stride)
+        f = phg.operator(convolved, inputs=[a, w], shape=shape)
+        image, direction = rng.random((2, 5, height, width), np.float32)
+        cotangent = rng.random(shape, np.float32)
+        pulled = phg.vjp(f, image, weights)[1](cotangent)[0]
+        pushed = np.vdot(f(direction, weights), np.float64(cotangent))
+        assert np.vdot(pulled, np.float64(direction)) == pytest.approx(pushed, rel=1e-4)
+    assert "blocks of" in assert_as_unscheduled(f, image, weights)
+
+
+def test_a_table_that_is_larger_than_its_sum_gets_zeros_beyond_it():
+    table, r = hl.ImageParam(hl.Float(32), 2, "table"), hl.RDom([(1, 20)])
+    blobs = define(hl.sum(hl.exp(-((x / 30 - table[r.x, 0]) ** 2)) * table[r.x, 1] * hl.cos(y)))
+    f, values = phg.operator(blobs, inputs=[table], shape=(40, 90)), rng.random((7, 30), "f4")
+    assert_as_unscheduled(f, values)
+    gradient = phg.grad(lambda t: np.sum(f(t)))(values)
+    is_read = np.zeros(values.shape, bool)
+    is_read[:2, 1:21] = True
+    np.testing.assert_array_equal(gradient != 0, is_read)
+
+
+def test_a_weighted_maximum_finds_its_ties_without_storing_its_elements():
+    a, w = (hl.ImageParam(hl.Float(32), 2, name) for name in "aw")
+    r, padded = hl.RDom([(0, 5), (0, 5)]), hl.BoundaryConditions.repeat_edge(a)
+    elements = padded[x + r.x - 2, y + r.y - 2] * w[r.x, r.y] + w[r.y, r.x]
+    f = phg.operator(define(hl.maximum(elements)), inputs=[a, w])
+    image, weights = rng.random((300, 700), np.float32), rng.random((5, 5), np.float32)
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(image, 2, "edge"), (5, 5))
+    best = (windows * weights + weights.T).reshape(*image.shape, -1).argmax(-1)
+    output, pullback = phg.vjp(f, image, weights)
+    found = pullback(np.ones_like(output))[0].sum(dtype=float)
+    assert found == pytest.approx(weights.ravel()[best].sum(dtype=float), rel=1e-6)
+    plan = phg.explain(phg.grad(lambda a: np.sum(f(a, weights))), image)
+    assert float(re.search(r"at most ([\d.]+) MB", plan)[1]) < 3 * image.nbytes / 1e6
