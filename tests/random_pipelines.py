@@ -137,7 +137,10 @@ class RandomPipeline:
             lambda: self.pick(v & 3, hl.clamp(self.pick(v ^ 1, v & -2, v ^ 2), -4, extent + 4)),
             lambda: v + self.level(self.pick(0, *self.rest, *self.rest), 0),
             lambda: (
-                v - hl.clamp(hl.i32(self.taps[self.pick(1, *self.rest, *self.rest)] * 3), -2, 2)
+                v
+                - hl.clamp(
+                    hl.i32(self.taps[self.pick(1, *self.rest, *self.rest) % TAPS] * 3), -2, 2
+                )
             ),
             lambda: hl.select(v % 2 == 0, v + 1, v - 1),
             lambda: hl.i32(hl.floor(v * 0.75)),
